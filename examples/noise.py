@@ -1,0 +1,33 @@
+"""With targets that are pure noise, all that a network learns is overfitting. Which brake stops it?"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import fitkit
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plot")
+parser.add_argument("--seeds", type=int, default=5)
+options = parser.parse_args()
+
+torch.manual_seed(0)
+X, y = torch.randn(120, 8), torch.randn(120, 1)
+
+
+def build() -> fitkit.Model:
+    torch.manual_seed(0)  # one start for every fit, so the seeds vary only what dropout draws
+    net = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Dropout(0.0), nn.Linear(128, 1))
+    return fitkit.Model(net).compile("adam", "mse", lr=0.01)
+
+
+vary = {"weight_decay": [0.1], "dropout": [0.5]}
+train, val = (X[:80], y[:80]), (X[80:], y[80:])
+report = fitkit.compare(build, train, val, vary, seeds=options.seeds, epochs=400, batch_size="full")
+
+print(report)
+print(f"\nBaseline: {report.histories['baseline'][0].diagnose()}")
+report.plot(path=options.out / "noise.png")
+print(f"Plot: {options.out / 'noise.png'}")

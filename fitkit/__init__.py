@@ -1,0 +1,62 @@
+"""Keras-style `compile` and `fit` for any PyTorch module."""
+
+from typing import TYPE_CHECKING, Any
+
+from fitkit.callbacks.checkpoint import Checkpoint
+from fitkit.callbacks.csv_logger import CSVLogger
+from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.lambda_callback import LambdaCallback
+from fitkit.callbacks.live_plot import LivePlot
+from fitkit.callbacks.reduce_lr import ReduceLROnPlateau
+from fitkit.callbacks.save_best import SaveBest
+from fitkit.callbacks.schedule import Schedule, cosine, linear
+from fitkit.callbacks.tensorboard import TensorBoard
+from fitkit.callbacks.weight_averaging import WeightAveraging
+from fitkit.callbacks.weight_norm_logger import WeightNormLogger
+from fitkit.compare import compare
+from fitkit.data.batch import Batch
+from fitkit.data.split import split
+from fitkit.diagnosis import Diagnosis
+from fitkit.files import PathLike
+from fitkit.history import History
+from fitkit.lr_search import LrSearch
+from fitkit.model import Model
+from fitkit.report import Report
+from fitkit.training.callback import Callback
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "CSVLogger",
+    "Callback",
+    "Checkpoint",
+    "Diagnosis",
+    "EarlyStopping",
+    "History",
+    "LambdaCallback",
+    "LivePlot",
+    "LrSearch",
+    "Model",
+    "ReduceLROnPlateau",
+    "Report",
+    "SaveBest",
+    "Schedule",
+    "TensorBoard",
+    "WeightAveraging",
+    "WeightNormLogger",
+    "compare",
+    "cosine",
+    "linear",
+    "plot",
+    "split",
+]
+
+
+def plot(runs: Any, *names: str, path: PathLike | None = None, ax: Any = None) -> "Figure":
+    """Overlay runs, given as `{"baseline": history, ...}`. The other arguments are `History.plot`'s."""
+    from fitkit.display import plots  # matplotlib takes half a second to import
+
+    return plots.plot(runs, *names, path=path, ax=ax)

@@ -1,0 +1,1 @@
+"""The built-in callbacks, one to a file."""

@@ -1,0 +1,53 @@
+"""Drawing the curves while training."""
+
+import time
+from pathlib import Path
+
+from fitkit import files
+from fitkit.display import notebook
+from fitkit.training.callback import Logs, RunCallback, Stage
+
+FEWEST_SECONDS = 1.0
+WAIT_PER_DRAWING = 10  # so that drawing takes at most a tenth of the time
+
+
+class LivePlot(RunCallback):
+    """Redraw `history.plot(*names)` in place in a notebook, or to the picture at `path`.
+
+    Example:
+        ```python
+        model.fit((X, y), 0.2, epochs=10, callbacks=[fitkit.LivePlot(path="curves.png")])
+        ```
+    """
+
+    stage = Stage.OUTPUT
+
+    def __init__(self, *names: str, path: files.PathLike | None = None) -> None:
+        self.names, self.path = names, path
+
+    def attach(self) -> None:
+        if self.path is None and not notebook.is_active():
+            raise ValueError(
+                "Outside a notebook, LivePlot needs a file to draw to: LivePlot(path='curves.png')."
+            )
+        if self.path is not None:
+            files.check_writable(Path(self.path))
+        self._output = notebook.Output()
+        self._next_time = 0.0
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if (start := time.monotonic()) >= self._next_time and self.run.plan.validates(epoch):
+            self._draw()
+            self._next_time = start + max(FEWEST_SECONDS, WAIT_PER_DRAWING * (time.monotonic() - start))
+
+    def on_train_end(self, logs: Logs) -> None:
+        if self.run.epoch:
+            self._draw()
+
+    def _draw(self) -> None:
+        from fitkit.display import figures, plots
+
+        if self.run.ranks.rank == 0:
+            figure = plots.draw({"": self.run.history}, self.names, self.path, None, in_pyplot=False)
+            if self.path is None:
+                self._output.show({"image/png": figures.as_png(figure), "text/plain": repr(figure)})

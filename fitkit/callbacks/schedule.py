@@ -1,0 +1,105 @@
+"""Changing settings as the epochs go by."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fitkit.checks import number, whole_number
+from fitkit.settings import check_name, check_value
+from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit.training.optimizers import reset_optimizer
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """A value that moves from `start`, in the first epoch of a fit, to `end` in its last."""
+
+    start: float
+    end: float
+    is_cosine: bool
+
+    def at(self, epoch: int, epochs: int) -> float:
+        progress = (epoch - 1) / max(epochs - 1, 1)
+        if self.is_cosine:
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        return self.start if self.start == self.end else self.start * (1 - progress) + self.end * progress
+
+
+def linear(start: float, end: float) -> Ramp:
+    """For `Schedule`: a straight line from `start` in the first epoch to `end` in the last."""
+    return Ramp(number("start", start), number("end", end), is_cosine=False)
+
+
+def cosine(start: float, end: float) -> Ramp:
+    """For `Schedule`: half a cosine wave from `start` in the first epoch to `end` in the last."""
+    return Ramp(number("start", start), number("end", end), is_cosine=True)
+
+
+class Schedule(RunCallback):
+    """Change settings at the start of epochs, for the length of one fit.
+
+    Args:
+        reset_optimizer: Clear the optimizer's state at each change.
+        **settings: For each, `{epoch: value}`, a function of the epoch, `linear(...)` or `cosine(...)`.
+
+    Example:
+        ```python
+        schedule = fitkit.Schedule(weight_decay={5: 0.01}, lr=fitkit.cosine(1e-2, 1e-4))
+        model.fit((X, y), epochs=10, callbacks=[schedule])
+        ```
+    """
+
+    stage = Stage.SETTINGS
+
+    def __init__(
+        self, reset_optimizer: bool = False, **settings: Mapping[int, float] | Callable[[int], float] | Ramp
+    ) -> None:
+        if not settings or not isinstance(reset_optimizer, bool):
+            raise TypeError("Schedule takes settings as keywords, such as Schedule(weight_decay={5: 0.01}).")
+        self.reset_optimizer = reset_optimizer
+        self.settings = {name: _checked(name, course) for name, course in settings.items()}
+
+    def attach(self) -> None:
+        for name in self.settings:
+            self.run.steer(name, "a Schedule")
+
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
+        changed = False
+        for name, course in self.settings.items():
+            if isinstance(course, Ramp):
+                value = course.at(epoch, self.run.plan.epochs)
+            elif callable(course):
+                value = course(epoch)
+            elif (value := course.get(epoch)) is None:
+                continue
+            changed |= self.run.compiled.settings.steer(name, check_value(name, value))
+        if changed and self.reset_optimizer:
+            reset_optimizer(self.model.optimizer)
+
+    def finish(self) -> None:
+        for name, course in self.settings.items():
+            later = (
+                [epoch for epoch in course if epoch > self.model.epoch] if isinstance(course, dict) else []
+            )
+            if later:
+                first = min(later)
+                self.run.remarks.append(
+                    f"The change of {name} to {course[first]:g} at epoch {first} was never reached."
+                )
+
+
+def _checked(name: str, course: Any) -> Any:
+    check_name(name)
+    if isinstance(course, Mapping):
+        return {
+            whole_number(f"An epoch of {name}", at): check_value(name, value) for at, value in course.items()
+        }
+    if isinstance(course, Ramp):
+        check_value(name, max(course.start, course.end))
+    elif not callable(course):
+        raise TypeError(
+            f"Schedule takes {name} as {{epoch: value}}, a function of the epoch, fitkit.linear(start, end) or "
+            f"fitkit.cosine(start, end); got {course!r}. For one fixed value, use model.set({name}=...)."
+        )
+    return course

@@ -1,0 +1,31 @@
+"""What the callbacks that write files have in common."""
+
+from pathlib import Path
+
+from fitkit import files
+from fitkit.training.callback import RunCallback
+
+
+def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool = False) -> None:
+    """Refuse, before training, a path that cannot be written or that holds an earlier run's file."""
+    run, kind = callback.run, type(callback).__name__
+    if path.resolve() in run.paths:
+        raise ValueError(f"Two callbacks would write {path}. Give {kind} a path of its own.")
+    run.paths.add(path.resolve())
+    name = next(name for name, each in run.hooks.by_name().items() if each is callback)
+    resumes |= Path(run.saved_callbacks.get(name, {}).get("path", "")).name == path.name
+
+    def check() -> None:
+        files.check_writable(path)
+        if path.exists() and not (overwrite or resumes):
+            raise EarlierRunError(
+                f"{kind} would replace {path}, from an earlier run. Choose another path, pass overwrite=True, "
+                "or continue that run with Checkpoint(..., resume=True)."
+            )
+        files.remove_partials(path)
+
+    run.ranks.on_first(check)
+
+
+class EarlierRunError(FileExistsError, ValueError):
+    """A file is in the way: bad input to `fit`, and also what Python calls an existing file."""

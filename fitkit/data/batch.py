@@ -1,0 +1,100 @@
+"""A batch, and ways to walk the tuples and dicts inside one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+class Batch(NamedTuple):
+    """Inputs, targets and row weights: one step's worth, or a whole data set.
+
+    A tuple `x` goes to the module as positional arguments, a dict as keywords. `weight` holds one
+    number per row, and weighs the loss but not the metrics: `model.fit(Batch(X, y, weight))`.
+    """
+
+    x: Any
+    y: Any = None
+    weight: Any = None
+
+
+class Blank(Batch):
+    """A batch that must not count: its labels are all ignored, or another process scores its rows."""
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool = True) -> Any:
+    """Rebuild `tree` with `function` applied to each leaf. With `lists=False`, a list is a leaf."""
+    if isinstance(tree, Tensor | PackedSequence):
+        return function(tree)
+    if tree is None:
+        return None
+    if isinstance(tree, tuple) or (lists and isinstance(tree, list)):
+        items = [map_leaves(function, item, lists=lists) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item, lists=lists) for key, item in tree.items()}
+    return function(tree)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def leaves(tree: Any, *, lists: bool = True) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree, lists=lists)
+    return found
+
+
+def with_leaves(tree: Any, new_leaves: Any, *, lists: bool = True) -> Any:
+    """The structure of `tree` around other leaves."""
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), tree, lists=lists)
+
+
+def named_leaves(tree: Any, name: str = "") -> dict[str, Any]:
+    """The arrays of raw data, in the order of `leaves`, under names such as `x[0]` or `y['age']`."""
+    if tree is None:
+        return {}
+    if isinstance(tree, Batch):
+        parts = tree._asdict()
+    elif isinstance(tree, Mapping):
+        parts = {f"{name}[{key!r}]": item for key, item in tree.items()}
+    elif isinstance(tree, tuple) and not isinstance(tree, PackedSequence):
+        parts = {f"{name}[{index}]": item for index, item in enumerate(tree)}
+    else:
+        return {name: tree}
+    return {path: leaf for key, part in parts.items() for path, leaf in named_leaves(part, key).items()}
+
+
+def count_rows(batch: Batch) -> int:
+    """The length of the targets, or else of the inputs."""
+    for leaf in (batch.y,) if isinstance(batch.y, Tensor) else leaves((batch.y, batch.x)):
+        if isinstance(leaf, PackedSequence):
+            return int(leaf.batch_sizes[0])
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return leaf.shape[0]
+    return 1
+
+
+def target_of(batch: Batch) -> Any:
+    """The targets, which Hugging Face's convention puts among the inputs."""
+    if batch.y is None and isinstance(batch.x, Mapping):
+        return batch.x.get("labels")
+    return batch.y
+
+
+def as_batch(parts: Any) -> Batch:
+    """Read `(x, y)`, `(x,)`, a bare `x` or a Batch."""
+    if isinstance(parts, Batch):
+        return parts
+    if not isinstance(parts, tuple) or isinstance(parts, PackedSequence):
+        return Batch(parts)
+    if len(parts) not in (1, 2):
+        raise ValueError(
+            f"Data must be (x, y) or a bare x, got {len(parts)} parts, which is ambiguous. Write "
+            "((x1, x2), y) for two inputs, (x, (y1, y2)) for two targets, or "
+            "fitkit.Batch(x, y, weight) for row weights."
+        )
+    return Batch(*parts)

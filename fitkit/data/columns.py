@@ -1,0 +1,153 @@
+"""One array of the user's, read in pieces so that it is neither copied whole nor written to."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fitkit.names import abridged
+
+SCAN_BYTES = 8 << 20
+
+
+class Column:
+    """Rows that come out as fresh tensors of one dtype."""
+
+    def __init__(self, values: Any, dtype: torch.dtype) -> None:
+        self.values = _as_tensor_if_free(values)
+        self.dtype = dtype
+        self.shape = tuple(values.shape)
+        self.row_bytes = max(1, math.prod(self.shape[1:]) * dtype.itemsize)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def take(self, rows: Tensor | slice, *, copy: bool = True) -> Tensor:
+        if not isinstance(self.values, Tensor):
+            piece = self.values[rows if isinstance(rows, slice) else rows.cpu().numpy()]
+            native = np.array(piece, dtype=piece.dtype.newbyteorder("="), order="C")
+            return torch.from_numpy(native).to(self.dtype)
+        if isinstance(rows, slice):
+            return self.values[rows].to(self.dtype, copy=copy, memory_format=torch.contiguous_format)
+        return self.values.index_select(0, rows.to(self.values.device)).to(self.dtype)
+
+    def scan(self) -> Iterator[tuple[slice, Tensor]]:
+        """All rows in bounded pieces, which may share the user's memory: for reading only."""
+        for rows in pieces(len(self), self.row_bytes):
+            yield rows, self.take(rows, copy=False)
+
+    def settle(self, device: torch.device) -> None:
+        """Convert once and keep the result on `device`."""
+        values = self.values
+        is_ready = isinstance(values, Tensor) and values.dtype == self.dtype and values.is_contiguous()
+        if not (is_ready and values.device == device):
+            settled = torch.empty(self.shape, dtype=self.dtype, device=device)
+            for rows, piece in self.scan():
+                settled[rows] = piece
+            self.values = settled
+
+    def check_finite(self, name: str, headings: list[str] | None) -> None:
+        for rows, piece in self.scan() if self.dtype.is_floating_point else ():
+            # A sum is the cheapest pass that notices, and needs no memory.
+            if math.isfinite(piece.sum()) or not len(places := (~piece.isfinite()).nonzero()):
+                continue
+            row, *rest = places[0].tolist()
+            column = repr(headings[rest[0]]) if headings and rest else ", ".join(map(str, rest))
+            raise ValueError(
+                f"{name} must be finite as {self.dtype}, but has {piece[(row, *rest)].item()} at row "
+                f"{rows.start + row}{f', column {column}' if rest else ''} (counting from 0). Fill in or "
+                "drop such values, or pass check_finite=False if the model expects them."
+            )
+
+
+def pieces(rows: int, row_bytes: int) -> Iterator[slice]:
+    size = max(1, SCAN_BYTES // row_bytes)
+    return (slice(start, start + size) for start in range(0, rows, size))
+
+
+def is_pandas(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def numbers_of(name: str, raw: Any) -> Any:
+    """`raw` as a tensor or a numeric NumPy array, sharing its memory where that is possible."""
+    if isinstance(raw, Tensor):
+        values = raw.detach()
+    elif is_pandas(raw):
+        values = _numbers_of_pandas(name, raw)
+    elif hasattr(raw, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or a Dataset of its rows.")
+    elif isinstance(raw, np.ma.MaskedArray):
+        values = raw.astype(float).filled(np.nan) if np.ma.is_masked(raw) else raw.data
+    else:
+        try:
+            is_tensors = isinstance(raw, list) and raw and isinstance(raw[0], Tensor)
+            values = torch.stack(raw).detach() if is_tensors else np.asarray(raw)
+        except (ValueError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"The rows of {name} must all have one shape. Pad them, or use a DataLoader with a "
+                "collate_fn. Several inputs go in a tuple, not a list: ((x1, x2), y)."
+            ) from error
+    if values.ndim == 0:
+        raise TypeError(f"{name} must be an array with one entry per row, got {raw!r:.80}.")
+    return values if isinstance(values, Tensor) else _numeric(name, values)
+
+
+def _numeric(name: str, values: Any) -> Any:
+    if values.dtype.kind in "biufc":
+        return values
+    if values.dtype.kind == "O" and not any(isinstance(item, str | bytes) for item in values.flat):
+        try:
+            unpacked = np.array(values.tolist())
+            return unpacked if unpacked.dtype.kind in "biuf" else unpacked.astype(float)
+        except (ValueError, TypeError):
+            pass
+    sample = next((item for item in values.flat if isinstance(item, str)), next(iter(values.flat), None))
+    raise TypeError(
+        f"{name} must hold numbers, but holds values such as {str(sample)!r:.60}. Encode labels with "
+        "numpy.unique(y, return_inverse=True)[1], and features with pandas.get_dummies(X)."
+    )
+
+
+def _numbers_of_pandas(name: str, table: Any) -> Any:
+    if table.ndim == 1:
+        label = name if table.name is None else f"Column {table.name!r} of {name}"
+        if table.dtype.kind in "biuf" and table.hasnans:
+            return table.to_numpy(dtype=float, na_value=np.nan)
+        return _numeric(label, table.to_numpy())
+    dtypes = set(table.dtypes)
+    if len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        return table.to_numpy()
+    if not dtypes:
+        raise ValueError(f"{name} has no columns.")
+    return np.stack([_numbers_of_pandas(name, column) for _, column in table.items()], axis=1)
+
+
+def in_known_order(name: str, frame: Any, known: list[str]) -> Any:
+    """`frame` with its columns as the model first saw them."""
+    headings = [str(heading) for heading in frame.columns]
+    if headings == known:
+        return frame
+    if sorted(headings) != sorted(known) or len(set(known)) < len(known):
+        missing = abridged([heading for heading in known if heading not in headings]) or "none"
+        extra = abridged([heading for heading in headings if heading not in known]) or "none"
+        raise ValueError(
+            f"{name} must have the columns that the model was fitted on, each once. Missing: {missing}. "
+            f"Unexpected: {extra}. To go by position instead, pass {name}.to_numpy()."
+        )
+    return frame.iloc[:, [headings.index(heading) for heading in known]]
+
+
+def _as_tensor_if_free(values: Any) -> Any:
+    """torch gathers rows on several threads, but cannot wrap every NumPy array."""
+    if isinstance(values, Tensor):
+        return values
+    flags = values.flags
+    is_plain = flags.writeable and flags.c_contiguous and min(values.strides) >= 0 and values.dtype.isnative
+    is_wide_unsigned = values.dtype.kind == "u" and values.dtype.itemsize > 1
+    return torch.from_numpy(values) if is_plain and not is_wide_unsigned else values

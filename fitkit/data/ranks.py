@@ -1,0 +1,72 @@
+"""This process's place among the processes of a job, and its share of each batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fitkit.data.batch import Batch, Blank, count_rows, map_tensors
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With one process, which is the default, every method does nothing."""
+
+    rank: int = 0
+    size: int = 1
+    device: str = "cpu"
+
+    def first(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
+        try:
+            outcome: tuple[Any, Exception | None] = (action() if self.rank == 0 else None), None
+        except Exception as caught:
+            outcome = None, caught
+        result, error = self.first(outcome)
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def total(self, value: Any) -> Any:
+        """The sum of one number from each rank."""
+        if self.size == 1:
+            return value
+        total = torch.tensor(float(value), dtype=torch.float64, device=self.device)
+        dist.all_reduce(total)
+        return total.item()
+
+    def share(self, rows: int, batch_number: int) -> tuple[slice, bool]:
+        """This rank's rows of a batch, and whether they count.
+
+        Too few rows for two each, which BatchNorm needs, go to one rank. The others run the same rows
+        without counting them, since every rank must take part in every step.
+        """
+        if rows < 2 * self.size:
+            return slice(0, rows), batch_number % self.size == self.rank
+        return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size), True
+
+    def share_of(self, batch: Batch, batch_number: int) -> Batch:
+        total = count_rows(batch)
+        rows, counts = self.share(total, batch_number)
+        part: Any = map_tensors(lambda leaf: leaf[rows] if leaf.shape[:1] == (total,) else leaf, batch)
+        return part if counts else Blank(*part)
+
+
+ALONE = Ranks()

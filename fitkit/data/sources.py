@@ -1,0 +1,185 @@
+"""Recognising each form of data, and choosing the source that reads it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from fitkit.checks import whole_number
+from fitkit.data.arrays import ArraySource, Table, batch_sizes
+from fitkit.data.batch import Batch, as_batch, leaves, map_tensors
+from fitkit.data.loaders import LoaderSource
+from fitkit.data.ranks import ALONE, Ranks
+from fitkit.data.reader import Reader, is_nested_numbers
+
+Source = ArraySource | LoaderSource
+DEFAULT_BATCH_SIZE = 32
+_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How rows become batches."""
+
+    size: int | str | None = None
+    shuffle: bool = False
+    join_lone_row: bool = False
+    ranks: Ranks = ALONE
+    fast: bool = True
+
+    def __post_init__(self) -> None:
+        if self.size is not None and self.size != "full":
+            whole_number("batch_size, unless it is 'full',", self.size)
+
+    def size_for(self, rows: int | None) -> int:
+        if self.size != "full":
+            return int(self.size or DEFAULT_BATCH_SIZE)
+        if rows is None:
+            raise ValueError("batch_size='full' needs data of a known length. Give a number instead.")
+        return rows
+
+
+def is_arrays(data: Any) -> bool:
+    is_table = hasattr(data, "shape") and not isinstance(data, Dataset)
+    return isinstance(data, tuple | Mapping) or is_table or is_nested_numbers(data)
+
+
+def open_source(data: Any, reader: Reader, batching: Batching) -> Source:
+    if is_arrays(data):
+        return array_source(Table(as_batch(data), reader), batching)
+    if isinstance(data, Dataset) or _is_indexable_rows(data):
+        data = _loader_for(data, batching)
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise TypeError(
+            "Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; "
+            f"got {data!r:.80}."
+        )
+    if batching.fast and _is_plain_loader(data) and (unwrapped := _unwrap(data.dataset)):  # type: ignore[attr-defined]
+        return _source_like(data, Table(unwrapped[0], reader), unwrapped[1], batching)
+    return LoaderSource(data, reader, batching.ranks, batching.join_lone_row)
+
+
+def array_source(table: Table, batching: Batching, subset: Tensor | None = None) -> ArraySource:
+    rows = table.rows if subset is None else len(subset)
+    sizes = batch_sizes(rows, batching.size_for(rows), join_lone_row=batching.join_lone_row)
+    order = partial(_shuffled, rows) if batching.shuffle and len(sizes) > 1 else lambda: None
+    return ArraySource(table, sizes, order, subset, batching.ranks)
+
+
+def check_keeps_order(data: Any) -> None:
+    """Predictions must line up with the rows."""
+    if not isinstance(data, DataLoader):
+        return
+    batches: Any = data.batch_sampler
+    sampler = getattr(batches, "sampler", batches) if batches is not None else data.sampler
+    is_in_order = isinstance(data.dataset, IterableDataset) or type(sampler) is torch_data.SequentialSampler
+    if not is_in_order or getattr(batches, "drop_last", False) or not getattr(data, "in_order", True):
+        raise ValueError(
+            "predict gives one output per row, in order, but this loader may shuffle or drop rows. "
+            "Use DataLoader(dataset, shuffle=False, drop_last=False), or pass the dataset itself."
+        )
+
+
+def like_inputs(outputs: Any, inputs: Any) -> Any:
+    """Outputs as NumPy arrays for NumPy, pandas and lists, or else as tensors where the inputs are."""
+    if not isinstance(inputs, Batch):
+        return outputs
+    tensors = [leaf for leaf in leaves(inputs, lists=False) if isinstance(leaf, Tensor)]
+    if tensors:
+        return map_tensors(lambda output: output.to(tensors[0].device), outputs)
+    return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
+
+
+def is_one_shot(data: Any) -> bool:
+    return isinstance(data, Iterator) and not isinstance(data, Dataset)
+
+
+def check_repeatable(name: str, data: Any) -> None:
+    if is_one_shot(data):
+        remedy = ", or give steps_per_epoch if it is endless" if name == "train" else ""
+        raise ValueError(
+            f"{name} is read more than once, but a {type(data).__name__} is empty after one pass. "
+            f"Pass list({name}) or a DataLoader{remedy}."
+        )
+
+
+def _is_indexable_rows(data: Any) -> bool:
+    """A map-style data set that does not subclass Dataset."""
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
+
+
+def _loader_for(dataset: Any, batching: Batching) -> DataLoader[Any]:
+    rows = None if isinstance(dataset, IterableDataset) else len(dataset)
+    if rows == 0:
+        raise ValueError("The data is empty: it has no rows.")
+    shuffle = batching.shuffle and rows is not None
+    return DataLoader(dataset, batching.size_for(rows), shuffle=shuffle, collate_fn=_collate)
+
+
+def _collate(items: list[Any]) -> Any:
+    if isinstance(items[0], Batch):  # default_collate cannot take its missing parts
+        parts = zip(*items, strict=True)
+        return Batch(*(None if part[0] is None else torch_data.default_collate(list(part)) for part in parts))
+    return torch_data.default_collate(items)
+
+
+def _is_plain_loader(loader: Any) -> bool:
+    """Whether a loader does nothing but stack the rows that one of torch's own samplers picks."""
+    return (
+        type(loader) is DataLoader
+        and loader.collate_fn in (torch_data.default_collate, _collate)
+        and loader.batch_size is not None
+        and type(loader.sampler) in _SAMPLERS
+        and loader.worker_init_fn is None
+        and not loader.persistent_workers
+    )
+
+
+def _unwrap(dataset: Any) -> tuple[Batch, Tensor | None] | None:
+    """The tensors behind a TensorDataset or subsets of one, and the rows in use."""
+    if type(dataset) is TensorDataset:
+        is_dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in dataset.tensors)
+        return (as_batch(dataset.tensors), None) if is_dense else None
+    if type(dataset) is Subset and (inner := _unwrap(dataset.dataset)):
+        every_row = torch.arange(len(inner[0].x)) if inner[1] is None else inner[1]
+        return inner[0], every_row[torch.as_tensor(np.array(dataset.indices), dtype=torch.int64)]
+    return None
+
+
+def _source_like(loader: Any, table: Table, subset: Tensor | None, batching: Batching) -> ArraySource:
+    """A source with the batches that `loader` would give, from the same random numbers."""
+
+    def draw_order() -> Tensor | None:
+        _draw_seed(loader.generator)  # each iterator of a DataLoader draws one for its workers
+        if type(loader.sampler) is torch_data.SequentialSampler and len(loader.sampler) == len(
+            loader.dataset
+        ):
+            return None
+        return torch.from_numpy(np.fromiter(loader.sampler, np.int64))
+
+    options = {"drop_last": loader.drop_last, "join_lone_row": batching.join_lone_row}
+    sizes = batch_sizes(len(loader.sampler), loader.batch_size, **options)
+    source = ArraySource(table, sizes, draw_order, subset, batching.ranks)
+    source.generator = loader.generator or getattr(loader.sampler, "generator", None)
+    return source
+
+
+def _shuffled(rows: int) -> Tensor:
+    """The order of DataLoader(shuffle=True), so that one seed gives both the same batches."""
+    _draw_seed()
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(_draw_seed()))
+
+
+def _draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))

@@ -1,0 +1,295 @@
+"""The facade: `Model` checks its arguments and hands over."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit import files
+from fitkit.callbacks.torch_scheduler import TorchScheduler
+from fitkit.data.batch import Batch, map_tensors
+from fitkit.data.reader import Reader
+from fitkit.data.sources import Batching, check_keeps_order, is_arrays, like_inputs, open_source
+from fitkit.display.progress import progress_for
+from fitkit.display.summary import Summary
+from fitkit.history import History
+from fitkit.losses import Loss
+from fitkit.lr_search import LrSearch, search_lr
+from fitkit.metrics import name_metrics
+from fitkit.settings import Settings, trainables
+from fitkit.targets import Task
+from fitkit.training import state
+from fitkit.training.callback import Hooks
+from fitkit.training.compiled import Compiled, Options
+from fitkit.training.devices import choose_device
+from fitkit.training.distributed import is_first_rank, join_job
+from fitkit.training.evaluation import Evaluation, predict
+from fitkit.training.forward import score
+from fitkit.training.loop import Run
+from fitkit.training.modes import Modes
+from fitkit.training.optimizers import build_optimizer
+from fitkit.training.plan import Plan
+from fitkit.training.randomness import Generators
+
+
+class Model:
+    """Gives any `nn.Module` `compile` and `fit`. The module stays your own object.
+
+    Args:
+        module: The network.
+        device: `"auto"` leaves a module that is on an accelerator there, else takes the best one present.
+
+    Attributes:
+        module: The network.
+        device: Where it is.
+        epoch: The current or last epoch of the latest fit, from 1.
+        history: The latest fit's History, also after an error.
+        stop_training: A callback sets this to end the fit.
+
+    Example:
+        ```python
+        model = fitkit.Model(net).compile("adam", "cross_entropy", metrics=["accuracy"])
+        history = model.fit((X, y), 0.2, epochs=10)
+        ```
+    """
+
+    def __init__(self, module: nn.Module, device: str | torch.device = "auto") -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Model wraps an instance of torch.nn.Module, got {module!r:.80}.")
+        self.device = choose_device(module, device)
+        self.module = module.to(self.device)
+        self.epoch = 0
+        self.history: History | None = None
+        self.stop_training = False
+        self._compiled: Compiled | None = None
+        self._task: Task | None = None
+        self._headings: dict[str, list[str]] = {}
+        self._is_fitting = False
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The `torch.optim` object, once compiled."""
+        return self._compiled.optimizer if self._compiled else None
+
+    @property
+    def settings(self) -> Mapping[str, float]:
+        """The value of each setting that applies, or the largest where it differs. `set` changes them."""
+        return MappingProxyType(self._compiled.settings.current() if self._compiled else {})
+
+    def compile(
+        self,
+        optimizer: Any = "adam",
+        loss: Any = None,
+        weight_decay: Any = None,
+        momentum: Any = None,
+        *,
+        metrics: Any = (),
+        outputs: str | None = None,
+        no_decay: Iterable[str] = (),
+        augment: Callable[[Batch], Batch] | None = None,
+        scheduler: Any = None,
+        clip_grad_norm: float | None = None,
+        accumulate: int = 1,
+        precision: str | None = None,
+        torch_compile: bool = False,
+        fast: bool = True,
+        **settings: Any,
+    ) -> "Model":
+        """Choose how to train, with a new optimizer and the present weights. Returns the model.
+
+        Args:
+            optimizer: A `torch.optim` name, class or instance, or a function of the parameters.
+            loss: A name, a torch loss or `loss(output, target)`. `None` if the module returns its loss.
+            weight_decay: As that optimizer means it. `None` keeps the optimizer's own value.
+            momentum: SGD's and RMSprop's momentum, or the first beta of the Adam family.
+            metrics: A list or dict of names, torchmetrics objects or `fn(output, target)`.
+            outputs: `"logits"`, `"log_probs"` or `"probs"`, where a custom loss hides which.
+            no_decay: `"bias"`, `"norm"` or name globs, exempt from weight decay.
+            augment: A function from a `Batch` to a `Batch`, for training only.
+            scheduler: `"one_cycle"`, or a function from the optimizer to a torch scheduler.
+            clip_grad_norm: The largest norm of the whole gradient.
+            accumulate: Batches in each update.
+            precision: `"bf16"` or `"fp16"` for mixed precision.
+            torch_compile: Run the step through `torch.compile`.
+            fast: `False` takes the plain path, with no shortcuts.
+            **settings: `lr`, `dropout`, `l1`, `max_weight_norm` or `label_smoothing`, as for `set`.
+        """
+        self._check_idle("compile")
+        options = Options(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
+        scorer = Loss(loss, outputs)
+        named = name_metrics(metrics, scorer.task)
+        built = build_optimizer(optimizer, trainables(self.module, scorer), settings.get("lr"))
+        table = Settings(self.module, built, scorer, no_decay)
+        is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
+        own = None if is_standard else self.compute_loss
+        compiled = Compiled(self.module, self.device, built, scorer, named, table, options, own)
+        compiled.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
+        self._compiled, self._task = compiled, scorer.task
+        return self
+
+    def set(self, **settings: Any) -> "Model":
+        """Change settings for good, without resetting the optimizer. Returns the model.
+
+        Each takes a number, or values by name glob such as `lr={"backbone.*": 1e-5, "*": 1e-3}`.
+        """
+        self._ready("set").settings.set(settings)
+        return self
+
+    def fit(
+        self,
+        train: Any,
+        val: Any = None,
+        epochs: int = 1,
+        callbacks: Any = (),
+        *,
+        batch_size: int | str | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        class_weight: Mapping[int, float] | str | None = None,
+        val_every: int = 1,
+        steps_per_epoch: int | None = None,
+        eval_train: bool = False,
+        check_finite: bool = True,
+        verbose: int | str = "auto",
+    ) -> History:
+        """Train from the present weights and optimizer state, and return a new History.
+
+        Args:
+            train: `(x, y)`, a bare `x`, a `Batch`, a Dataset, a DataLoader or an iterable of batches.
+            val: The same, or the fraction of `train` to hold out.
+            epochs: How many.
+            callbacks: Callbacks, in lists that may nest.
+            batch_size: 32 unless given, or `"full"`. A loader keeps its own.
+            shuffle: Draw a new order for each epoch. A loader keeps its own.
+            seed: Fixes order and dropout, and leaves the global generators alone.
+            class_weight: `{class: weight}` or `"balanced"`, for the training loss.
+            val_every: Validate at the multiples of this epoch.
+            steps_per_epoch: Batches in an epoch, for endless streams.
+            eval_train: Also log `train_eval_loss`, measured as `val_loss` is.
+            check_finite: Refuse arrays with NaN or infinity.
+            verbose: 0 for silence, 2 for rows without a bar.
+        """
+        self._check_idle("fit")
+        compiled = self._ready("fit")
+        plan = Plan(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
+        scheduler = TorchScheduler() if compiled.options.scheduler else None
+        hooks = Hooks([callbacks, scheduler, progress_for(verbose)])
+        plan.open(compiled, self._reader(check_finite, compiled), train, val)
+        run, before = Run(self, compiled, plan, hooks), (self.history, self._headings, self.epoch)
+        self._is_fitting, self._headings = True, plan.headings
+        try:
+            return run.fit()
+        except (ValueError, TypeError, OSError):
+            if not run.step.updates:  # bad input costs nothing, not even the last History
+                self.history, self._headings, self.epoch = before
+            raise
+        finally:
+            self._is_fitting = False
+
+    def evaluate(
+        self, data: Any, *, batch_size: int | str | None = None, check_finite: bool = True
+    ) -> dict[str, float]:
+        """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
+        compiled = self._ready("evaluate")
+        batching = Batching(batch_size, fast=compiled.options.fast)
+        source = open_source(data, self._reader(check_finite, compiled), batching)
+        return Evaluation(compiled, source, Modes(self.module))(keep_generators=self._is_fitting)
+
+    def predict(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
+        """The raw outputs, one per row and in order. A tuple `x` means several inputs.
+
+        NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
+        """
+        return self._predict(x, batch_size, check_finite, lambda task, output: output)
+
+    def predict_proba(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
+        """Probabilities, in the shape of the outputs."""
+        return self._predict(x, batch_size, check_finite, Task.probabilities)
+
+    def predict_classes(
+        self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True
+    ) -> Any:
+        """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
+        return self._predict(x, batch_size, check_finite, Task.classes)
+
+    def compute_loss(self, batch: Batch) -> Any:
+        """Override this for an unusual step.
+
+        Return the loss, or a dict of `"loss"`, optionally `"output"` for the metrics, and further
+        scalars to log. `self.module.training` tells training from validation.
+        """
+        return score(self.module, self._ready("compute_loss").loss, batch)
+
+    def find_lr(
+        self, train: Any, start: float = 1e-6, end: float = 10.0, steps: int = 100, **options: Any
+    ) -> LrSearch:
+        """Try learning rates from `start` to `end`, leaving weights, optimizer and generators untouched.
+
+        `options` are `batch_size`, `shuffle`, `seed`, `class_weight` and `check_finite`, as for `fit`.
+        """
+        self._check_idle("find_lr")
+        compiled = self._ready("find_lr")
+        reader = self._reader(options.pop("check_finite", True), compiled)
+        return search_lr(copy.copy(self), compiled, reader, train, start, end, steps, options)
+
+    def summary(self) -> Summary:
+        """Show the layers and their parameter counts."""
+        summary = Summary(self.module)
+        if is_first_rank():
+            summary.show()
+        return summary
+
+    def save(self, path: files.PathLike) -> None:
+        """Write the weights, the optimizer's state and the settings."""
+        if is_first_rank():
+            files.write_state(
+                path, "model", state.model_state(self.module, self._compiled, self._task, self._headings)
+            )
+
+    def load(self, path: files.PathLike) -> "Model":
+        """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
+        self._check_idle("load")
+        saved = join_job(self.device).on_first(lambda: files.read_state(path, "model", "checkpoint"))
+        state.check_model_state(path, saved, self.module, self._compiled)
+        state.load_model_state(saved, self.module, self._compiled, mid_fit=False)
+        self._headings = saved["headings"]
+        if self._compiled is None and saved["task"]:
+            self._task = Task(**saved["task"])
+        return self
+
+    def _predict(
+        self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[Task, Tensor], Tensor]
+    ) -> Any:
+        check_keeps_order(x)
+        options = self._compiled.options if self._compiled else Options()
+        inputs = Batch(x.x if isinstance(x, Batch) else x) if is_arrays(x) else x
+        source = open_source(
+            inputs, self._reader(check_finite, None), Batching(batch_size, fast=options.fast)
+        )
+        with Generators(self.device, source.generator).kept() if self._is_fitting else nullcontext():
+            outputs = predict(self.module, self.device, options, source)
+        task = self._task or Task("custom")
+        return like_inputs(map_tensors(lambda output: read(task, output), outputs), inputs)
+
+    def _reader(self, check_finite: bool, compiled: Compiled | None) -> Reader:
+        reader = Reader(self.module, self.device, dict(self._headings), check_finite)
+        if compiled:
+            compiled.loss.prepare(self.device, reader.dtype)
+            reader.screen = compiled.loss.screen
+            reader.needs_targets = compiled.loss.is_torch and compiled.own_compute_loss is None
+        return reader
+
+    def _ready(self, action: str) -> Compiled:
+        if self._compiled is None:
+            raise ValueError(f"Call compile before {action}, as in model.compile('adam', 'cross_entropy').")
+        return self._compiled
+
+    def _check_idle(self, action: str) -> None:
+        if self._is_fitting:
+            raise ValueError(
+                f"{action} cannot be called during a fit. To change a setting, use model.set(...)."
+            )

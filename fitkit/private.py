@@ -1,0 +1,90 @@
+"""Every use of a torch name that is not public, in one place to check against a new torch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim import optimizer as _optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BatchNorm = _BatchNorm
+Dropout = _DropoutNd
+
+fused_adam = torch._fused_adam_
+fused_adamw = torch._fused_adamw_
+fused_sgd = torch._fused_sgd_
+add_each = torch._foreach_add_
+copy_each = torch._foreach_copy_
+norm_each = torch._foreach_norm  # type: ignore[attr-defined]
+operators = torch._C._VariableFunctions
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for name in _HOOKS]
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each operator that runs, below autograd, through `intercept`."""
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(func, args, kwargs or {})
+
+
+def entry_point(operator: Any) -> Callable[..., Any]:
+    """An operator without the Python frame around it."""
+    return operator._op  # type: ignore[no-any-return]
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that rises with each write in place."""
+    return tensor._version
+
+
+def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The live tables of a module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def module_hooks(module: nn.Module) -> list[dict[Any, Any]]:
+    return [getattr(module, name) for name in _HOOKS]
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_step_observed(optimizer: Any) -> bool:
+    """Whether anything but a torch scheduler would notice that `optimizer.step` was not called."""
+    replaced = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizer._global_optimizer_pre_hooks
+        or _optimizer._global_optimizer_post_hooks
+        or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
+    )
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell a scheduler that the optimizer steps first, which it cannot see of a fused kernel."""
+    optimizer._opt_called = True
+
+
+def inner_schedulers(scheduler: Any) -> Iterable[Any]:
+    return getattr(scheduler, "_schedulers", ())
+
+
+def cycle_length(scheduler: Any) -> Mapping[str, Any]:
+    """The part of a OneCycleLR's state that follows from the length of the run."""
+    return {"total_steps": scheduler.total_steps, "_schedule_phases": scheduler._schedule_phases}
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None

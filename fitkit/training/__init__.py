@@ -1,0 +1,1 @@
+"""The loop, the step and evaluation, and the state that they keep."""

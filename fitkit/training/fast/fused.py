@@ -1,0 +1,161 @@
+"""Calling torch's fused Adam, AdamW and SGD kernels on the optimizer's own state, without its Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fitkit import private
+
+Kernel = Callable[[list[Tensor]], None]
+
+
+class FusedUpdate:
+    """Options are read from the groups at every step, so an edit takes effect at once."""
+
+    def __init__(self, optimizer: Optimizer, allowed: bool) -> None:
+        self.optimizer = optimizer
+        self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
+        self.is_safe = False
+        self._held: list[Any] = []
+        self._layout: list[int] = []
+        self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
+        self._prepared_for: tuple[bool, ...] | None = None  # which gradients and momenta are absent
+
+    def refresh(self) -> None:
+        optimizer = self.optimizer
+        self.is_safe = self.allowed and not private.is_step_observed(optimizer)
+        if not self.is_safe:
+            return
+        groups = optimizer.param_groups
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self.is_safe = not any(map(private.has_tensor_hooks, self._parameters))
+        held = [
+            *groups,
+            *self._parameters,
+            *(value for state in optimizer.state.values() for value in state.values()),
+        ]
+        if (layout := list(map(id, held))) != self._layout:
+            self._held, self._layout, self._prepared_for = held, layout, None
+
+    def step(self) -> bool:
+        """Update the parameters, or return False where `optimizer.step` has to."""
+        if not self.is_safe:
+            return False
+        which = tuple([parameter.grad is None for parameter in self._parameters])
+        if type(self.optimizer) is SGD:
+            which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
+        if which != self._prepared_for and not self._prepare(which):
+            return False
+        with torch.no_grad():
+            for kernel, parameters in self._kernels:
+                kernel([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        return True
+
+    def _prepare(self, which: tuple[bool, ...]) -> bool:
+        self._kernels, self._prepared_for = [], None
+        for group in self.optimizer.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not parameters:
+                continue
+            if group["differentiable"] or group["foreach"] is not None or not _are_fusable(parameters):
+                self.allowed = self.is_safe = False
+                return False
+            states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
+            kernel = (_sgd if type(self.optimizer) is SGD else _adam)(
+                self.optimizer, group, parameters, states
+            )
+            if kernel is None:  # the optimizer has yet to make its state
+                return False
+            self._kernels.append((kernel, parameters))
+        self._prepared_for = which
+        return True
+
+
+def _are_fusable(parameters: list[Any]) -> bool:
+    """The kernels walk raw memory, and on the CPU skip half precision without a word."""
+    first = parameters[0]
+    return (
+        first.dtype in (torch.float32, torch.float64)
+        and first.device.type in ("cpu", "cuda")
+        and all(
+            type(p) is nn.Parameter and (p.dtype, p.device) == (first.dtype, first.device) for p in parameters
+        )
+        and all(p.grad.layout == torch.strided and _is_laid_out_like(p, p.grad) for p in parameters)
+    )
+
+
+def _is_laid_out_like(parameter: Tensor, tensor: Tensor) -> bool:
+    layouts = (torch.contiguous_format, torch.channels_last)
+    return any(
+        parameter.is_contiguous(memory_format=f) and tensor.is_contiguous(memory_format=f) for f in layouts
+    )
+
+
+def _state_lists(
+    parameters: list[Any], states: list[dict[str, Any]], *keys: str
+) -> list[list[Tensor]] | None:
+    lists: list[list[Any]] = [[state.get(key) for state in states] for key in keys]
+    is_ready = all(
+        t is not None and _is_laid_out_like(p, t)
+        for each in lists
+        for p, t in zip(parameters, each, strict=True)
+    )
+    return lists if is_ready else None
+
+
+def _adam(
+    optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]
+) -> Kernel | None:
+    keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+    if (lists := _state_lists(parameters, states, *keys)) is None:
+        return None
+    means, squares, maxima = [*lists, []][:3]
+    steps = [state["step"] for state in states]
+    # An ordinary optimizer counts its steps on the CPU, and the CUDA kernel needs the counts beside it.
+    kernel_steps = [step.to(parameters[0].device, torch.float32, non_blocking=True) for step in steps]
+    counters = [steps] if kernel_steps[0] is steps[0] else [steps, kernel_steps]
+    increments = [(each, [torch.ones_like(each[0])] * len(each)) for each in counters]
+    is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
+    fused = private.fused_adamw if is_decoupled else private.fused_adam
+
+    def kernel(gradients: list[Tensor]) -> None:
+        for counts, ones in increments:
+            private.add_each(counts, ones)
+        beta1, beta2 = group["betas"]
+        fused(
+            *(parameters, gradients, means, squares, maxima, kernel_steps),
+            lr=float(group["lr"]),
+            beta1=float(beta1),
+            beta2=float(beta2),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=bool(maxima),
+            maximize=group["maximize"],
+        )
+
+    return kernel
+
+
+def _sgd(
+    optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]
+) -> Kernel | None:
+    lists = _state_lists(parameters, states, "momentum_buffer") if group["momentum"] else [[]]
+    if lists is None:
+        return None
+
+    def kernel(gradients: list[Tensor]) -> None:
+        private.fused_sgd(
+            *(parameters, gradients, lists[0]),
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=float(group["lr"]),
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+            is_first_step=False,
+        )
+
+    return kernel

@@ -1,0 +1,130 @@
+"""Running a function of a batch from its recording, where that is safe and pays."""
+
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.data.batch import Batch, leaves, map_leaves, with_leaves
+from fitkit.training.compiled import Compiled
+from fitkit.training.fast.cuda_graph import MOST_GRAPH_BYTES, CudaGraph
+from fitkit.training.fast.masks import Masks
+from fitkit.training.fast.purity import Inspection
+from fitkit.training.fast.recording import Recorder
+from fitkit.training.fast.rewrites import Rewrites
+
+FREE_RECORDINGS = 6
+CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
+MOST_RECORDINGS = 32
+
+
+class Shortcut:
+    """A recording is only a cache: with or without one, a call gives the same bits."""
+
+    def __init__(
+        self,
+        function: Callable[[Batch], Any],
+        module: nn.Module,
+        device: torch.device,
+        *,
+        allowed: bool,
+        loss: Any = None,
+        watched: Iterable[dict[str, Any]] = (),
+        masks: Masks | None = None,
+        reuses_memory: bool = True,
+    ) -> None:
+        self.function, self.module, self.device, self.loss, self.watched = (
+            function,
+            module,
+            device,
+            loss,
+            watched,
+        )
+        self.masks, self.reuses_memory = masks, reuses_memory
+        is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
+        is_tried = device.type in ("cpu", "cuda")
+        self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
+        self.is_safe = False
+        self._inspection: Inspection | None = None
+        self._calls = self._recordings_made = 0
+
+    @classmethod
+    def for_loss(
+        cls, function: Callable[[Batch], Any], compiled: Compiled, *, allowed: bool, **options: Any
+    ) -> "Shortcut":
+        return cls(
+            function,
+            compiled.module,
+            compiled.device,
+            allowed=allowed and compiled.options.fast and compiled.own_compute_loss is None,
+            loss=compiled.loss.function,
+            watched=(vars(compiled.loss), compiled.settings.rules),
+            **options,
+        )
+
+    def refresh(self) -> None:
+        """Call this whenever the user's code may have changed the module."""
+        if not self.allowed or (self._inspection and self._inspection.is_current()):
+            return
+        self._inspection = inspection = Inspection(self.module, self.loss, self.watched)
+        self.is_safe = self._can_record = inspection.is_pure
+        self._recordings: dict[Hashable, Callable[..., Any]] = {}
+        self._seen: set[Hashable] = set()
+        gains = (nn.Conv2d, nn.Dropout) if self.masks else nn.Conv2d
+        self._is_rewritten = self.device.type == "cpu" and (
+            any(isinstance(layer, gains) for layer in inspection.layers)
+            or (self.masks is not None and inspection.mentions("dropout"))
+        )
+
+    def __call__(self, batch: Batch) -> Any:
+        if not self.is_safe:
+            return self.function(batch)
+        self._calls += 1
+        x, y, weight = batch
+        if type(x) is Tensor and type(y) is Tensor and weight is None:
+            inputs = [x, y]
+            key: Hashable = x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype, x.requires_grad
+        else:
+            inputs = leaves(batch)
+            if not all(type(leaf) is Tensor for leaf in inputs):
+                return self.function(batch)
+            key = (
+                _describe(x)
+                if y is None and weight is None and type(x) is Tensor
+                else repr(map_leaves(_describe, batch))
+            )
+        if replay := self._recordings.get(key):
+            return replay(*inputs)
+        if self._is_worth_recording(key) and not any(tensor.requires_grad for tensor in inputs):
+            return self._record(key, batch, inputs)
+        with Rewrites(self.masks, lambda supply: supply()) if self._is_rewritten else nullcontext():
+            return self.function(batch)
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        is_repeat = key in self._seen
+        if len(self._seen) < 10 * MOST_RECORDINGS:
+            self._seen.add(key)
+        is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
+        return self._can_record and is_repeat and is_earned and len(self._recordings) < MOST_RECORDINGS
+
+    def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
+        assert self._inspection is not None
+        self._recordings_made += 1
+        inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
+        recorder = Recorder(inputs, self._inspection.tensors)
+        with recorder, Rewrites(self.masks, recorder.call_each_time) if self._is_rewritten else nullcontext():
+            result = self.function(with_leaves(batch, inputs))
+        replay = recorder.function(result)
+        if replay is None or not self._inspection.is_current():
+            self._can_record = False
+        elif recorder.devices == {"cuda"} and recorder.bytes_made < MOST_GRAPH_BYTES and self.reuses_memory:
+            self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
+        else:
+            self._recordings[key] = replay
+        return result
+
+
+def _describe(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

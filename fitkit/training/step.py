@@ -1,0 +1,142 @@
+"""One training step: the gradients of a batch, then the update."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.data.batch import Batch, map_tensors
+from fitkit.data.ranks import Ranks
+from fitkit.losses import Count
+from fitkit.settings import trainables, weights_of
+from fitkit.training.compiled import Compiled
+from fitkit.training.distributed import SharedGradients
+from fitkit.training.fast.compiler import CompiledLoss
+from fitkit.training.fast.fused import FusedUpdate
+from fitkit.training.fast.masks import Masks
+from fitkit.training.fast.shortcut import Shortcut
+from fitkit.training.fast.subnormals import FLUSH_EVERY, flush_subnormals
+from fitkit.training.forward import Result
+
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Step:
+    def __init__(self, compiled: Compiled, ranks: Ranks, has_batch_hooks: bool) -> None:
+        self.compiled, self.options = compiled, compiled.options
+        self.optimizer, self.scaler, self.rules = compiled.optimizer, compiled.scaler, compiled.settings.rules
+        self.parameters = list(trainables(compiled.module, compiled.loss).values())
+        self.weights = weights_of(compiled.module)
+        self.updates = 0
+        self.masks = Masks()
+        self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
+        self._compute: Callable[[Batch], Result] = compiled.compute
+        if self.options.torch_compile:
+            self._compute = CompiledLoss(compiled)
+        self._shared = SharedGradients(compiled, self._compute, self.parameters) if ranks.size > 1 else None
+        is_whole_step = self.options.accumulate == 1 and not (self.scaler or self._shared)
+        self._shortcut = Shortcut.for_loss(
+            self._fresh_gradients,
+            compiled,
+            allowed=is_whole_step and not self.options.torch_compile,
+            masks=self.masks,
+            reuses_memory=not has_batch_hooks,  # a hook may hold on to `.grad`
+        )
+
+    def refresh(self) -> None:
+        """Catch up with whatever a callback has changed."""
+        self._shortcut.refresh()
+        self.fused.refresh()
+        if self._shared:
+            self._shared.refresh()
+
+    def gradients(
+        self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True
+    ) -> Result:
+        """Leave the batch's gradients in `.grad`. It may be one `share` of a larger batch."""
+        if opens:
+            for parameter in self.parameters:
+                parameter.grad = None
+        if not self._shortcut.is_safe:
+            if opens and not self.fused.is_safe:
+                self.optimizer.zero_grad()  # it may be overridden
+            with self._shared.syncing(closes) if self._shared else nullcontext():
+                return self._differentiate(batch, share, closes)
+        self.masks.begin(self.updates)
+        result, gradients = self._shortcut(batch)
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        return result  # type: ignore[no-any-return]
+
+    def update(self, batch: Batch, result: Result) -> None:
+        if self.options.clip_grad_norm:
+            if self.scaler:
+                self.scaler.unscale_(self.optimizer)
+            norm = nn.utils.clip_grad_norm_(self.parameters, self.options.clip_grad_norm)
+            if not self.scaler or norm.isfinite():  # the scaler skips a step that overflowed
+                result["grad_norm"] = norm
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        elif self.compiled.needs_closure:
+            self.optimizer.step(self._closure(batch, result))
+        elif not self.fused.step():
+            self.optimizer.step()
+        if caps := self.rules.get("max_weight_norm"):
+            self._cap_norms(caps)
+        self.updates += 1
+        if self.updates % FLUSH_EVERY == 0 and self.options.fast:
+            flush_subnormals(self.optimizer)
+
+    def finish(self) -> None:
+        if self.updates >= FLUSH_EVERY and self.options.fast:
+            flush_subnormals(self.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "mask_key": self.masks.key}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates, self.masks.key = state["updates"], state["mask_key"]
+
+    def _differentiate(self, batch: Batch, share: Count | None, closes: bool) -> Result:
+        result = (self._shared or self._compute)(batch)
+        objective = result["loss"] if share is None else result["loss"] * share
+        if factors := self.rules.get("l1"):
+            terms = [factor * self.weights[name].abs().sum() for name, factor in factors.items()]
+            result["penalty"] = sum(terms[1:], terms[0])
+            if closes:
+                objective = objective + result["penalty"]
+        if not objective.requires_grad:
+            raise ValueError(
+                "The loss does not depend on any trainable parameter. Check that none of forward and the "
+                "loss uses detach, argmax or no_grad on the way, and that some layer is unfrozen."
+            )
+        (self.scaler.scale(objective) if self.scaler else objective).backward()
+        return map_tensors(Tensor.detach, result)  # type: ignore[no-any-return]
+
+    def _fresh_gradients(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:
+        return self._differentiate(batch, None, True), [parameter.grad for parameter in self.parameters]
+
+    def _closure(self, batch: Batch, first: Result) -> Callable[[], Any]:
+        unused = [first]  # the gradients for the first call are already in place
+
+        def closure() -> Any:
+            result = unused.pop() if unused else self.gradients(batch)
+            return result["loss"] + result.get("penalty", 0)
+
+        return closure
+
+    @torch.no_grad()
+    def _cap_norms(self, caps: dict[str, float]) -> None:
+        for name, cap in caps.items():
+            units = weight = self.weights[name]
+            if not weight.requires_grad:
+                continue
+            if weight.ndim > 2:
+                layer = self.compiled.module.get_submodule(name.rpartition(".")[0])
+                if isinstance(layer, _TRANSPOSED):  # stored with its inputs first
+                    units = weight.unflatten(0, (layer.groups, -1)).transpose(1, 2)
+            within = list(range(units.ndim - weight.ndim + 1, units.ndim))
+            units.div_(torch.linalg.vector_norm(units, dim=within, keepdim=True).div_(cap).clamp_(min=1))

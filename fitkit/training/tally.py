@@ -1,0 +1,134 @@
+"""Means over a pass, worked out many batches at a time so that no step waits for the device."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
+from fitkit.data.ranks import Ranks
+from fitkit.losses import Count
+from fitkit.metrics import Meter
+from fitkit.scores import quotient, wide
+from fitkit.training.compiled import Compiled
+from fitkit.training.forward import Result
+from fitkit.training.randomness import Generators
+
+MOST_BATCHES = 256
+MOST_ELEMENTS = 1 << 19
+
+
+class Tally:
+    def __init__(self, compiled: Compiled, ranks: Ranks, with_metrics: bool = True) -> None:
+        self.loss, self.device, self.ranks = compiled.loss, compiled.device, ranks
+        metrics = compiled.metrics if with_metrics else {}
+        self.meter = Meter(metrics, compiled.loss, compiled.device)
+        runs_users_code = not all(isinstance(metric, str) for metric in metrics.values())
+        self._generators = Generators(self.device) if runs_users_code else None
+        self.reset()
+
+    def reset(self) -> None:
+        self.meter.reset()
+        self._pending: list[tuple[Result, Any, Count]] = []
+        self._totals: dict[str, Tensor] = {}  # each holds a weighted sum and its weight
+        self._room = 0
+
+    def add(self, result: Result, batch: Batch) -> None:
+        if len(self._pending) >= self._room:
+            self._flush()
+            elements = sum(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
+            self._room = min(MOST_BATCHES, MOST_ELEMENTS // elements)
+        target = target_of(batch) if self.meter.metrics else None
+        self._pending.append((result, target, self.loss.count(batch)))
+
+    def rehearse(self, result: Result, batch: Batch) -> None:
+        """Try the metrics on the first batch, so that one that does not fit fails before any update."""
+        if (
+            self.meter.metrics
+            and target_of(batch) is None
+            and any(isinstance(m, str) for m in self.meter.metrics.values())
+        ):
+            raise ValueError("Metrics need targets, but the data has inputs only. Pass (X, y).")
+        self._update_metrics([(result.get("output"), target_of(batch))])
+        self.meter.reset()
+
+    def means(self) -> dict[str, float]:
+        """The means so far, over every process."""
+        self._flush()
+        totals: dict[str, tuple[float, float]] = {}
+        for part in self.ranks.gather({name: pair.tolist() for name, pair in self._totals.items()}):
+            for name, (total, weight) in part.items():
+                so_far = totals.get(name, (0.0, 0.0))
+                totals[name] = so_far[0] + total, so_far[1] + weight
+        if not totals:
+            raise ValueError(
+                "The data is empty: a pass gave no rows, or only ignored labels and zero weights."
+            )
+        means = {name: quotient(*pair) for name, pair in totals.items()}
+        return {"loss": means.pop("loss"), **self.meter.compute(self.ranks), **means}
+
+    def state_dict(self) -> dict[str, Any]:
+        # Copies, because a view would be saved with all of its chunk.
+        own = map_tensors(
+            lambda t: t.to("cpu", copy=True), {"pending": self._pending, "totals": self._totals}
+        )
+        return {**own, "room": self._room, "meter": self.meter.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending, self._totals = map_tensors(
+            lambda t: t.to(self.device), (state["pending"], state["totals"])
+        )
+        self._room = state["room"]
+        self.meter.load_state_dict(state["meter"])
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        for name in {name: None for result, _, _ in pending for name in result if name != "output"}:
+            entries = [(result[name], count) for result, _, count in pending if name in result]
+            values, counts = (self._stacked(column) for column in zip(*entries, strict=True))
+            is_sum = name == "loss" and self.loss.reduction == "sum"
+            pair = torch.stack((values.sum() if is_sum else values @ counts, counts.sum()))
+            self._totals[name] = self._totals[name] + pair if name in self._totals else pair
+        self._update_metrics([(result.get("output"), target) for result, target, _ in pending])
+
+    def _stacked(self, numbers: tuple[Any, ...]) -> Tensor:
+        kinds = set(map(type, numbers))
+        if Tensor not in kinds:
+            dtype = torch.float32 if self.device.type == "mps" else torch.float64
+            return torch.tensor(numbers, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
+        if len(kinds) > 1:
+            numbers = tuple(torch.as_tensor(number, device=self.device) for number in numbers)
+        return wide(torch.stack(numbers))
+
+    def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
+        if not (self.meter.metrics and pairs):
+            return
+        state = self._generators and self._generators.state_dict()
+        with torch.no_grad():
+            for _, alike in groupby(pairs, key=_trailing_shapes):
+                self.meter.update(*_joined(list(alike)))
+        if self._generators and state:
+            self._generators.load_state_dict(state)
+
+
+def _trailing_shapes(pair: tuple[Any, Any]) -> object:
+    """Equal for the batches that can be joined row after row."""
+    output, target = pair
+    if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim:
+        return output.shape[1:], target.shape[1:], target.dtype
+    parts = leaves(pair)
+    if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
+        return [part.shape[1:] for part in parts]
+    return object()
+
+
+def _joined(pairs: list[tuple[Any, Any]]) -> Any:
+    if len(pairs) == 1:
+        return map_tensors(lambda part: part.float() if part.dtype in _HALVES else part, pairs[0])
+    is_flat = all(isinstance(part, Tensor) for part in pairs[0])
+    columns = zip(*(pairs if is_flat else map(leaves, pairs)), strict=True)
+    return _joined([with_leaves(pairs[0], [torch.cat(column) for column in columns])])
+
+
+_HALVES = (torch.float16, torch.bfloat16)
