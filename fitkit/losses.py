@@ -52,6 +52,7 @@ class Loss:
         self.task = Task(family, outputs or implied, ignore_index, not isinstance(spec, str))
         self.heads: dict[Any, Task] = {}
         self.reduction = getattr(self.function, "reduction", "mean")
+        self._counts_items = getattr(self.function, "weight", None) is None
         self.smoothing: float = getattr(self.function, "label_smoothing", 0.0)
 
     @property
@@ -95,7 +96,16 @@ class Loss:
 
     def count(self, batch: Batch) -> Count:
         """The divisor of this batch's mean: what it weighs in a mean over many batches."""
-        target, weight, family = target_of(batch), batch.weight, self.task.family
+        _, target, weight = batch
+        if (
+            self._counts_items
+            and not self.task.has_ignored
+            and weight is None
+            and type(target) is Tensor
+            and target.ndim == 1
+        ):
+            return target.numel()  # the usual case, on every step
+        target, family = target_of(batch), self.task.family
         if not isinstance(target, Tensor) or family == "custom" or self.reduction in ("sum", "batchmean"):
             return count_rows(batch) if weight is None else weight.sum()
         is_uneven = self.task.has_ignored or (family == "classes" and self._class_weights() is not None)

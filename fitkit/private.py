@@ -17,10 +17,15 @@ Dropout = _DropoutNd
 fused_adam = torch._fused_adam_
 fused_adamw = torch._fused_adamw_
 fused_sgd = torch._fused_sgd_
-add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 norm_each = torch._foreach_norm  # type: ignore[attr-defined]
 operators = torch._C._VariableFunctions
+
+SOFTMAX_BINDINGS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._log_softmax.default: torch._log_softmax,
+    torch.ops.aten._log_softmax_backward_data.default: torch._log_softmax_backward_data,
+}
+set_grad_enabled = torch._C._set_grad_enabled
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for name in _HOOKS]
@@ -39,6 +44,10 @@ class DispatchMode(TorchDispatchMode):
 def entry_point(operator: Any) -> Callable[..., Any]:
     """An operator without the Python frame around it."""
     return operator._op  # type: ignore[no-any-return]
+
+
+def is_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def version(tensor: Tensor) -> int:

@@ -21,7 +21,7 @@ def wide(values: Tensor) -> Tensor:
 def _hits(task: Task, output: Tensor, target: Tensor) -> Sums:
     scores, labels, is_binary = task.labelled_scores(output, target)
     guesses = task.says_yes(scores) if is_binary else scores.argmax(dim=1)
-    return (guesses == labels).sum(), labels.numel()
+    return guesses.eq(labels).count_nonzero(), labels.numel()
 
 
 def _class_counts(task: Task, output: Tensor, target: Tensor) -> Sums:

@@ -110,9 +110,11 @@ class ArraySource:
         return [(self._kept[0], self.sizes)]
 
     def _cut(self, tensors: list[Tensor], sizes: list[int]) -> Iterator[Batch]:
-        parts = [tensor.split_with_sizes(sizes) for tensor in tensors]
+        parts = [tensor.split_with_sizes(sizes) if len(sizes) > 1 else (tensor,) for tensor in tensors]
         if self._is_pair:
             return map(Batch, *parts)
+        if isinstance(self.table.layout.x, Column) and len(parts) == 1:
+            return map(Batch, parts[0])
         return map(with_leaves, repeat(self.table.layout), zip(*parts, strict=True))
 
     def _mark_blanks(self, batches: Iterable[Batch], blank: Tensor) -> Iterator[Batch]:
@@ -120,6 +122,23 @@ class ArraySource:
         for number, (batch, size, start) in enumerate(zip(batches, self.sizes, starts, strict=False)):
             mine = blank[start : start + size][self.ranks.share(size, number)[0]]
             yield Blank(*batch) if mine.all() else batch
+
+    def merged(self, factor: int) -> "ArraySource":
+        """The same rows, with every `factor` batches as one."""
+        sizes = [sum(self.sizes[first : first + factor]) for first in range(0, len(self.sizes), factor)]
+        source = ArraySource(self.table, sizes, self.draw_order, self.subset, self.ranks)
+        source.generator = self.generator
+        return source
+
+    def sample(self, count: int) -> Batch:
+        """Rows from all over the data."""
+        rows = (
+            torch.arange(count) * (len(self.subset) if self.subset is not None else self.table.rows) // count
+        )
+        rows = rows if self.subset is None else self.subset[rows]
+        return with_leaves(
+            self.table.layout, _send([column.take(rows) for column in self.table.columns], self.table.device)
+        )  # type: ignore[no-any-return]
 
     def labels(self) -> Iterator[Any]:
         """The targets alone, without gathering any inputs."""

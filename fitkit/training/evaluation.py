@@ -1,6 +1,7 @@
 """Passes that change nothing: evaluation and prediction."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,13 +13,16 @@ from fitkit.data.batch import Batch, Blank, count_rows, leaves, map_tensors, wit
 from fitkit.data.ranks import ALONE, Ranks
 from fitkit.data.sources import Source
 from fitkit.training.compiled import Compiled, Options
+from fitkit.training.fast.merging import merged_if_safe
 from fitkit.training.fast.shortcut import Shortcut
 from fitkit.training.forward import call, explaining_misfit, without_wrapping
 from fitkit.training.modes import Modes
 from fitkit.training.randomness import Generators
 from fitkit.training.tally import Tally
 
-FEWEST_BATCHES = 8  # in a shorter single pass, looking for shortcuts costs more than they save
+# In a single pass with fewer of both, looking for shortcuts costs more than they save.
+FEWEST_BATCHES = 16
+FEWEST_ROWS = 512
 JOIN_EVERY = 256
 
 
@@ -41,16 +45,22 @@ class Evaluation:
         self.device = compiled.device
         is_worthwhile = repeats or _is_long(source)
         self.compute = Shortcut.for_loss(compiled.compute, compiled, allowed=is_worthwhile)
+        self._forward = partial(_forward, compiled.module, compiled.device, compiled.options)
+        # Only torch's own losses are known to give the same mean at any batch size.
+        self._may_merge = compiled.loss.is_torch and most_batches in (None, source.steps)
+        self._batches = source
 
     def __call__(self, keep_generators: bool) -> dict[str, float]:
         with self.modes.evaluating(), torch.no_grad():
-            self.compute.refresh()
+            if self.compute.refresh():
+                is_safe = self.compute.is_safe and self._may_merge
+                self._batches = merged_if_safe(self.source, self._forward) if is_safe else self.source
             torch_only = self.compute.is_safe and isinstance(self.source, ArraySource)
             generators = Generators(self.device, self.source.generator, torch_only)
             state = generators.state_dict() if keep_generators else None
             try:
                 self.tally.reset()
-                for batch, result in _results(self.compute, islice(self.source, self.most_batches)):
+                for batch, result in _results(self.compute, islice(self._batches, self.most_batches)):
                     self.tally.add(result, batch)
                 return self.tally.means()
             finally:
@@ -60,15 +70,15 @@ class Evaluation:
 
 def predict(module: nn.Module, device: torch.device, options: Options, source: Source) -> Any:
     """The outputs for every row, on the CPU."""
-
-    def forward(batch: Batch) -> Any:
-        with options.autocast(device):
-            return without_wrapping(call(module, batch.x))
-
-    shortcut = Shortcut(forward, module, device, allowed=options.fast and _is_long(source))
+    forward = partial(_forward, module, device, options)
+    shortcut = Shortcut(
+        lambda batch: forward(batch.x), module, device, allowed=options.fast and _is_long(source)
+    )
     joined, recent = [], []
     with Modes(module).evaluating(), torch.no_grad():
         shortcut.refresh()
+        if shortcut.is_safe:
+            source = merged_if_safe(source, forward)
         for batch, output in _results(shortcut, (Batch(batch.x) for batch in source)):
             recent.append(_by_row(output, count_rows(batch)))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
@@ -86,6 +96,11 @@ def predict(module: nn.Module, device: torch.device, options: Options, source: S
     )
 
 
+def _forward(module: nn.Module, device: torch.device, options: Options, x: Any) -> Any:
+    with options.autocast(device):
+        return without_wrapping(call(module, x))
+
+
 def _results(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:
     batches = (batch for batch in batches if type(batch) is not Blank)
     for batch in islice(batches, 1):
@@ -97,7 +112,7 @@ def _results(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Itera
 
 
 def _is_long(source: Source) -> bool:
-    return source.steps is None or source.steps >= FEWEST_BATCHES
+    return source.steps is None or source.steps >= FEWEST_BATCHES or (source.rows or 0) >= FEWEST_ROWS
 
 
 def _elements(output: Any) -> int:

@@ -15,6 +15,7 @@ from fitkit.training.callback import Hooks, Logs
 from fitkit.training.compiled import Compiled
 from fitkit.training.distributed import share_buffers
 from fitkit.training.evaluation import Evaluation
+from fitkit.training.fast.threads import one_thread
 from fitkit.training.feed import Feed, Part, augmented, in_updates
 from fitkit.training.forward import Result, explaining_misfit
 from fitkit.training.modes import Modes
@@ -42,7 +43,7 @@ class Run:
         self.generators = Generators(compiled.device, plan.train.generator)
         self.seed = self._seed_for_rank()
         self.feed = Feed(plan.train, plan.steps_per_epoch, self.generators, self.seed)
-        self.step = Step(compiled, self.ranks, bool(hooks.batch_begin or hooks.batch_end))
+        self.step = Step(compiled, self.ranks)
         self.tally = Tally(compiled, self.ranks)
         self.guard = FiniteGuard(compiled.module)
         self.validation = self._evaluation(plan.val) if plan.val else None
@@ -75,6 +76,11 @@ class Run:
             if self.seed is not None:
                 afterwards.enter_context(Generators(self.compiled.device).seeded(self.seed))
             self._attach_callbacks()
+            runs_users_code = (
+                len(self.hooks.built_in) < len(self.hooks.callbacks) or self.compiled.options.augment
+            )
+            if not runs_users_code and self.step.is_tiny(self.plan.train):
+                afterwards.enter_context(one_thread())
             try:
                 self._begin()
                 while self.epoch < self.plan.epochs and not self.model.stop_training:
@@ -151,6 +157,7 @@ class Run:
                 if has_batch_hooks and self.model.stop_training:
                     break
         self.feed.end_epoch()
+        step.hand_over_gradients()
 
     def _parts(self) -> Iterator[Part]:
         batches, options = self.feed.epoch(), self.compiled.options
@@ -170,6 +177,7 @@ class Run:
         return result
 
     def _end_batch(self, result: Result, logs: Logs) -> None:
+        self.step.hand_over_gradients()
         measured = {name: float(value) for name, value in result.items() if name != "output"}
         logs |= measured
         _call(self.hooks.batch_end, self.batch, logs)

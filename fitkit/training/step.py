@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fitkit.data.batch import Batch, map_tensors
 from fitkit.data.ranks import Ranks
+from fitkit.data.sources import Source
 from fitkit.losses import Count
 from fitkit.settings import trainables, weights_of
 from fitkit.training.compiled import Compiled
@@ -16,15 +17,17 @@ from fitkit.training.distributed import SharedGradients
 from fitkit.training.fast.compiler import CompiledLoss
 from fitkit.training.fast.fused import FusedUpdate
 from fitkit.training.fast.masks import Masks
+from fitkit.training.fast.recording import BUFFER_BYTES
 from fitkit.training.fast.shortcut import Shortcut
 from fitkit.training.fast.subnormals import FLUSH_EVERY, flush_subnormals
+from fitkit.training.fast.threads import is_tiny
 from fitkit.training.forward import Result
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class Step:
-    def __init__(self, compiled: Compiled, ranks: Ranks, has_batch_hooks: bool) -> None:
+    def __init__(self, compiled: Compiled, ranks: Ranks) -> None:
         self.compiled, self.options = compiled, compiled.options
         self.optimizer, self.scaler, self.rules = compiled.optimizer, compiled.scaler, compiled.settings.rules
         self.parameters = list(trainables(compiled.module, compiled.loss).values())
@@ -42,8 +45,9 @@ class Step:
             compiled,
             allowed=is_whole_step and not self.options.torch_compile,
             masks=self.masks,
-            reuses_memory=not has_batch_hooks,  # a hook may hold on to `.grad`
         )
+        self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
+        self._is_large = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) > 16 << 20
 
     def refresh(self) -> None:
         """Catch up with whatever a callback has changed."""
@@ -52,23 +56,37 @@ class Step:
         if self._shared:
             self._shared.refresh()
 
+    def is_tiny(self, source: Source) -> bool:
+        self._shortcut.refresh()
+        return self._shortcut.is_safe and is_tiny(self.parameters, source)
+
     def gradients(
         self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True
     ) -> Result:
         """Leave the batch's gradients in `.grad`. It may be one `share` of a larger batch."""
-        if opens:
-            for parameter in self.parameters:
-                parameter.grad = None
         if not self._shortcut.is_safe:
-            if opens and not self.fused.is_safe:
-                self.optimizer.zero_grad()  # it may be overridden
+            if opens:
+                self._clear_gradients()
             with self._shared.syncing(closes) if self._shared else nullcontext():
                 return self._differentiate(batch, share, closes)
+        if self._is_large or not self.fused.is_safe:  # never hold two large sets
+            self._clear_gradients()
         self.masks.begin(self.updates)
         result, gradients = self._shortcut(batch)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
+        if gradients is not self._lent:
+            self._lent = gradients
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                parameter.grad = gradient
+        if not self.fused.is_safe:
+            self.hand_over_gradients()
         return result  # type: ignore[no-any-return]
+
+    def hand_over_gradients(self) -> None:
+        """Before the user's code runs, since it may keep a `.grad` that the next step would overwrite."""
+        for parameter, gradient in zip(self.parameters, self._lent or (), strict=False):
+            if gradient is not None and (gradient.is_cuda or gradient.nbytes <= BUFFER_BYTES):
+                parameter.grad = gradient.clone()
+        self._lent = None
 
     def update(self, batch: Batch, result: Result) -> None:
         if self.options.clip_grad_norm:
@@ -100,6 +118,13 @@ class Step:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates, self.masks.key = state["updates"], state["mask_key"]
 
+    def _clear_gradients(self) -> None:
+        self._lent = None
+        for parameter in self.parameters:
+            parameter.grad = None
+        if not self.fused.is_safe:
+            self.optimizer.zero_grad()  # it may be overridden
+
     def _differentiate(self, batch: Batch, share: Count | None, closes: bool) -> Result:
         result = (self._shared or self._compute)(batch)
         objective = result["loss"] if share is None else result["loss"] * share
@@ -117,6 +142,8 @@ class Step:
         return map_tensors(Tensor.detach, result)  # type: ignore[no-any-return]
 
     def _fresh_gradients(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:
+        for parameter in self.parameters:
+            parameter.grad = None
         return self._differentiate(batch, None, True), [parameter.grad for parameter in self.parameters]
 
     def _closure(self, batch: Batch, first: Result) -> Callable[[], Any]:

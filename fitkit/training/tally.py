@@ -1,5 +1,6 @@
 """Means over a pass, worked out many batches at a time so that no step waits for the device."""
 
+import operator
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +11,7 @@ from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
 from fitkit.data.ranks import Ranks
 from fitkit.losses import Count
 from fitkit.metrics import Meter
-from fitkit.scores import quotient, wide
+from fitkit.scores import quotient
 from fitkit.training.compiled import Compiled
 from fitkit.training.forward import Result
 from fitkit.training.randomness import Generators
@@ -26,13 +27,13 @@ class Tally:
         self.meter = Meter(metrics, compiled.loss, compiled.device)
         runs_users_code = not all(isinstance(metric, str) for metric in metrics.values())
         self._generators = Generators(self.device) if runs_users_code else None
+        self._room = 0
         self.reset()
 
     def reset(self) -> None:
         self.meter.reset()
         self._pending: list[tuple[Result, Any, Count]] = []
-        self._totals: dict[str, Tensor] = {}  # each holds a weighted sum and its weight
-        self._room = 0
+        self._stacks: dict[str, list[tuple[Tensor, Any]]] = {}  # each batch's value, and its count
 
     def add(self, result: Result, batch: Batch) -> None:
         if len(self._pending) >= self._room:
@@ -56,58 +57,59 @@ class Tally:
     def means(self) -> dict[str, float]:
         """The means so far, over every process."""
         self._flush()
-        totals: dict[str, tuple[float, float]] = {}
-        for part in self.ranks.gather({name: pair.tolist() for name, pair in self._totals.items()}):
-            for name, (total, weight) in part.items():
-                so_far = totals.get(name, (0.0, 0.0))
-                totals[name] = so_far[0] + total, so_far[1] + weight
-        if not totals:
+        sums: dict[str, tuple[float, float]] = {}
+        for part in self.ranks.gather({name: self._sums(name) for name in self._stacks}):
+            for name, (total, count) in part.items():
+                so_far = sums.get(name, (0.0, 0.0))
+                sums[name] = so_far[0] + total, so_far[1] + count
+        if not sums:
             raise ValueError(
                 "The data is empty: a pass gave no rows, or only ignored labels and zero weights."
             )
-        means = {name: quotient(*pair) for name, pair in totals.items()}
+        means = {name: quotient(*pair) for name, pair in sums.items()}
         return {"loss": means.pop("loss"), **self.meter.compute(self.ranks), **means}
 
     def state_dict(self) -> dict[str, Any]:
         # Copies, because a view would be saved with all of its chunk.
         own = map_tensors(
-            lambda t: t.to("cpu", copy=True), {"pending": self._pending, "totals": self._totals}
+            lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks}
         )
         return {**own, "room": self._room, "meter": self.meter.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pending, self._totals = map_tensors(
-            lambda t: t.to(self.device), (state["pending"], state["totals"])
+        self._pending, self._stacks = map_tensors(
+            lambda t: t.to(self.device), (state["pending"], state["stacks"])
         )
         self._room = state["room"]
         self.meter.load_state_dict(state["meter"])
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, []
+        if not pending:
+            return
         for name in {name: None for result, _, _ in pending for name in result if name != "output"}:
-            entries = [(result[name], count) for result, _, count in pending if name in result]
-            values, counts = (self._stacked(column) for column in zip(*entries, strict=True))
-            is_sum = name == "loss" and self.loss.reduction == "sum"
-            pair = torch.stack((values.sum() if is_sum else values @ counts, counts.sum()))
-            self._totals[name] = self._totals[name] + pair if name in self._totals else pair
+            values, counts = zip(
+                *[(each[name], count) for each, _, count in pending if name in each], strict=True
+            )
+            stacked = torch.stack(counts) if set(map(type, counts)) == {Tensor} else counts
+            self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
         self._update_metrics([(result.get("output"), target) for result, target, _ in pending])
 
-    def _stacked(self, numbers: tuple[Any, ...]) -> Tensor:
-        kinds = set(map(type, numbers))
-        if Tensor not in kinds:
-            dtype = torch.float32 if self.device.type == "mps" else torch.float64
-            return torch.tensor(numbers, dtype=dtype).to(self.device, non_blocking=self.device.type == "cuda")
-        if len(kinds) > 1:
-            numbers = tuple(torch.as_tensor(number, device=self.device) for number in numbers)
-        return wide(torch.stack(numbers))
+    def _sums(self, name: str) -> tuple[float, float]:
+        values: list[float] = []
+        counts: list[float] = []
+        for stack, sizes in self._stacks[name]:
+            values += stack.tolist()
+            counts += sizes.tolist() if isinstance(sizes, Tensor) else map(float, sizes)
+        is_sum = name == "loss" and self.loss.reduction == "sum"
+        return sum(values if is_sum else map(operator.mul, values, counts)), sum(counts)
 
     def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
         if not (self.meter.metrics and pairs):
             return
         state = self._generators and self._generators.state_dict()
-        with torch.no_grad():
-            for _, alike in groupby(pairs, key=_trailing_shapes):
-                self.meter.update(*_joined(list(alike)))
+        for _, alike in groupby(pairs, key=_trailing_shapes):
+            self.meter.update(*_joined(list(alike)))
         if self._generators and state:
             self._generators.load_state_dict(state)
 
@@ -116,7 +118,7 @@ def _trailing_shapes(pair: tuple[Any, Any]) -> object:
     """Equal for the batches that can be joined row after row."""
     output, target = pair
     if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim:
-        return output.shape[1:], target.shape[1:], target.dtype
+        return tuple(output.shape)[1:], tuple(target.shape)[1:], target.dtype
     parts = leaves(pair)
     if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
         return [part.shape[1:] for part in parts]
@@ -125,10 +127,12 @@ def _trailing_shapes(pair: tuple[Any, Any]) -> object:
 
 def _joined(pairs: list[tuple[Any, Any]]) -> Any:
     if len(pairs) == 1:
-        return map_tensors(lambda part: part.float() if part.dtype in _HALVES else part, pairs[0])
-    is_flat = all(isinstance(part, Tensor) for part in pairs[0])
-    columns = zip(*(pairs if is_flat else map(leaves, pairs)), strict=True)
-    return _joined([with_leaves(pairs[0], [torch.cat(column) for column in columns])])
+        return map_tensors(_widened, pairs[0])
+    if all(isinstance(part, Tensor) for part in pairs[0]):
+        return [_widened(torch.cat(column)) for column in zip(*pairs, strict=True)]
+    columns = zip(*map(leaves, pairs), strict=True)
+    return with_leaves(pairs[0], [_widened(torch.cat(column)) for column in columns])
 
 
-_HALVES = (torch.float16, torch.bfloat16)
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values

@@ -19,8 +19,7 @@ class FusedUpdate:
         self.optimizer = optimizer
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
         self.is_safe = False
-        self._held: list[Any] = []
-        self._layout: list[int] = []
+        self._prepared_from: list[Any] = []
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
         self._prepared_for: tuple[bool, ...] | None = None  # which gradients and momenta are absent
 
@@ -32,13 +31,8 @@ class FusedUpdate:
         groups = optimizer.param_groups
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self.is_safe = not any(map(private.has_tensor_hooks, self._parameters))
-        held = [
-            *groups,
-            *self._parameters,
-            *(value for state in optimizer.state.values() for value in state.values()),
-        ]
-        if (layout := list(map(id, held))) != self._layout:
-            self._held, self._layout, self._prepared_for = held, layout, None
+        if list(map(id, self._parts())) != list(map(id, self._prepared_from)):
+            self._prepared_for = None
 
     def step(self) -> bool:
         """Update the parameters, or return False where `optimizer.step` has to."""
@@ -49,9 +43,12 @@ class FusedUpdate:
             which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
         if which != self._prepared_for and not self._prepare(which):
             return False
-        with torch.no_grad():
+        private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
+        try:
             for kernel, parameters in self._kernels:
                 kernel([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        finally:
+            private.set_grad_enabled(True)
         return True
 
     def _prepare(self, which: tuple[bool, ...]) -> bool:
@@ -70,8 +67,13 @@ class FusedUpdate:
             if kernel is None:  # the optimizer has yet to make its state
                 return False
             self._kernels.append((kernel, parameters))
-        self._prepared_for = which
+        self._prepared_for, self._prepared_from = which, self._parts()
         return True
+
+    def _parts(self) -> list[Any]:
+        """The objects that the kernels hold, any of which a callback might replace."""
+        states = [value for state in self.optimizer.state.values() for value in state.values()]
+        return [*self.optimizer.param_groups, *self._parameters, *states]
 
 
 def _are_fusable(parameters: list[Any]) -> bool:
@@ -113,17 +115,20 @@ def _adam(
     if (lists := _state_lists(parameters, states, *keys)) is None:
         return None
     means, squares, maxima = [*lists, []][:3]
-    steps = [state["step"] for state in states]
-    # An ordinary optimizer counts its steps on the CPU, and the CUDA kernel needs the counts beside it.
-    kernel_steps = [step.to(parameters[0].device, torch.float32, non_blocking=True) for step in steps]
-    counters = [steps] if kernel_steps[0] is steps[0] else [steps, kernel_steps]
-    increments = [(each, [torch.ones_like(each[0])] * len(each)) for each in counters]
+    # The step counts become views of one tensor, which one addition moves on. They stay where the optimizer
+    # keeps them, usually the CPU, so the CUDA kernel gets a twin.
+    counts = torch.stack([state["step"] for state in states])
+    for state, count in zip(states, counts.unbind(), strict=True):
+        state["step"] = count
+    twin = counts.to(parameters[0].device, torch.float32, non_blocking=True)
+    kernel_steps = twin.unbind()
+    counters: list[Any] = [counts.numpy() if counts.is_cpu else counts, *[twin] * (twin is not counts)]
     is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
     fused = private.fused_adamw if is_decoupled else private.fused_adam
 
     def kernel(gradients: list[Tensor]) -> None:
-        for counts, ones in increments:
-            private.add_each(counts, ones)
+        for counter in counters:
+            counter += 1
         beta1, beta2 = group["betas"]
         fused(
             *(parameters, gradients, means, squares, maxima, kernel_steps),

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,25 +29,25 @@ class Masks:
         place, size = self.place, math.prod(shape)
         steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // size))
         words = (size + 1) // 2
-        scale = torch.tensor(1 / (1 - rate), dtype=dtype).numpy()
+        scale = (np.float32 if dtype == torch.float32 else np.float64)(1 / (1 - rate))
         threshold = min(round(rate * 2**32), 2**32 - 1)
-        first, block = 0, ()  # type: tuple[int, Sequence[Tensor]]
-        uses = 0
+        first = count = uses = 0
+        block: Any = None
 
         def supply() -> Tensor:
-            nonlocal first, block, uses
-            uses += 1
-            if not 0 <= self.step - first < len(block):
-                if self.key is None:
-                    self.key = int(torch.empty((), dtype=torch.int64).random_())
-                # Drawing ahead pays only for a mask that is asked for step after step.
-                count = steps if uses > 1 and self.step == first + len(block) else 1
-                bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * words)
-                draws = bits.random_raw((count, words)).view(np.uint32)[:, :size]
-                masks = torch.from_numpy((draws >= threshold) * scale).view(count, *shape)
-                if steps == 1:  # too large to hold on to
-                    return masks[0]
-                first, block = self.step, masks.unbind()
-            return block[self.step - first]
+            nonlocal first, count, uses, block
+            if 0 <= self.step - first < count:
+                return block[self.step - first]
+            if self.key is None:
+                self.key = int(torch.empty((), dtype=torch.int64).random_())
+            ahead = steps if (uses := uses + 1) > 1 else 1  # outside a recording, it is asked only once
+            bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * words)
+            draws = bits.random_raw((ahead, words)).view(np.uint32)[:, :size]
+            masks = torch.from_numpy((draws >= threshold) * scale).view(ahead, *shape)
+            if ahead > 1:
+                # Views made together are cheaper, if each of them will be used.
+                is_every_step = self.step == first + count
+                first, count, block = self.step, ahead, masks.unbind() if is_every_step else masks
+            return masks[0]
 
         return supply

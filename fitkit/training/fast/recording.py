@@ -28,25 +28,27 @@ _LITERALS = (
     torch.layout,
     torch.memory_format,
 )
-# The same operators by a quicker door.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
+# The same operators by a quicker door. The first group can also write into a tensor that exists.
+_WRITING_BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: torch.addmm,
     aten.mm.default: torch.mm,
     aten.bmm.default: torch.bmm,
-    aten.relu.default: torch.relu,
-    aten.tanh.default: torch.tanh,
-    aten.sigmoid.default: torch.sigmoid,
     aten.mul.Tensor: torch.mul,
     aten.add.Tensor: torch.add,
     aten.sum.dim_IntList: torch.sum,
+    **private.SOFTMAX_BINDINGS,
+}
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    **_WRITING_BINDINGS,
+    aten.relu.default: torch.relu,
     aten.t.default: torch.t,
     aten.view.default: Tensor.view,
     aten.transpose.int: torch.transpose,
-    aten.select.int: torch.select,
-    aten.ones_like.default: torch.ones_like,
     aten.native_layer_norm.default: torch.native_layer_norm,
     aten.native_batch_norm.default: torch.native_batch_norm,
 }
+_WRITING_OVERLOADS = {aten.threshold_backward.default: aten.threshold_backward.grad_input}
+BUFFER_BYTES = 2 << 20  # of results that keep their memory from call to call, so that views of them are fixed
 
 
 class Line(NamedTuple):
@@ -71,6 +73,8 @@ class Recorder(private.DispatchMode):
         self._arguments = [f"x{index}" for index in range(len(inputs))]
         self._names = WeakIdKeyDictionary(dict(zip(inputs, self._arguments, strict=True)))
         self._fixed = {tensor.untyped_storage().data_ptr() for tensor in fixed}
+        self._buffers: set[int] = set()
+        self._buffer_room = BUFFER_BYTES if self.devices == {"cpu"} else 0
         self._scope: dict[str, Any] = {}
         self._aliased: set[str] = set(self._arguments)
         self._lines: list[Line] = []
@@ -91,6 +95,10 @@ class Recorder(private.DispatchMode):
             tensor = supply()
         self._write(tensor, f"{self._constant(supply)}()", set(), False)
         return tensor
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        """A tensor that the next call will not overwrite."""
+        return tensor.clone() if self._lies_in(tensor, self._buffers) else tensor
 
     def function(self, result: Any) -> Callable[..., Any] | None:
         """The recording as a function of the inputs, or `None` if a repeat might differ from a call."""
@@ -136,11 +144,26 @@ class Recorder(private.DispatchMode):
             self._names[result] = rendered[0]
             return self._aliased.add(rendered[0])
         is_bindable = operator in _BINDINGS and isinstance(args[0], Tensor)
-        function = self._constant(_BINDINGS[operator] if is_bindable else private.entry_point(operator))
+        function = _BINDINGS[operator] if is_bindable else private.entry_point(operator)
+        can_write = (is_bindable and operator in _WRITING_BINDINGS) or operator in _WRITING_OVERLOADS
+        if can_write and 0 < result.nbytes <= self._buffer_room:
+            self._buffer_room -= result.nbytes
+            self._buffers.add(result.untyped_storage().data_ptr())
+            function = function if is_bindable else private.entry_point(_WRITING_OVERLOADS[operator])
+            rendered.append(f"{'out' if is_bindable else 'grad_input'}={self._render(result, reads)}")
+            result = None
         is_removable = operator.is_view or operator is aten.relu.default
-        return self._write(result, f"{function}({', '.join(rendered)})", reads, is_removable)
+        return self._write(
+            result,
+            f"{self._constant(function)}({', '.join(rendered)})",
+            reads,
+            is_removable,
+            private.is_in_place(operator),
+        )
 
-    def _write(self, result: Any, expression: str, reads: set[str], is_removable: bool) -> None:
+    def _write(
+        self, result: Any, expression: str, reads: set[str], is_removable: bool, in_place: bool = False
+    ) -> None:
         results: list[str] = []
 
         def target(value: Any) -> str:
@@ -150,7 +173,7 @@ class Recorder(private.DispatchMode):
                 return "_"
             if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
                 raise Unrecordable
-            if value in self._names and self._names[value] in reads:  # written in place
+            if self._names.get(value) in reads or (in_place and self._is_fixed(value)):
                 return "_"
             results.append(name := f"v{len(self._lines)}_{len(results)}")
             self._names[value] = name
@@ -167,19 +190,30 @@ class Recorder(private.DispatchMode):
             if value in self._names:
                 reads.add(self._names[value])
                 return str(self._names[value])
-            if value.layout != torch.strided or value.untyped_storage().data_ptr() not in self._fixed:
+            if not self._is_fixed(value):
                 raise Unrecordable  # it was made where no operator could be seen
-            self.devices.add(value.device.type)
             return self._constant(value.detach())
         if type(value) is dict:
             items = (f"{self._constant(key)}: {self._render(item, reads)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
+        if type(value) is list and value and all(item is None or self._is_fixed(item) for item in value):
+            return self._constant([item if item is None else item.detach() for item in value])
         if type(value) in (list, tuple):
             joined = "".join(f"{self._render(item, reads)}, " for item in value)
             return f"[{joined}]" if type(value) is list else f"({joined})"
         if not isinstance(value, _LITERALS):
             raise Unrecordable
         return repr(value) if type(value) in (int, bool, type(None)) else self._constant(value)
+
+    def _is_fixed(self, value: Any) -> bool:
+        is_unnamed = isinstance(value, Tensor) and value not in self._names
+        if is_unnamed and (self._lies_in(value, self._fixed) or self._lies_in(value, self._buffers)):
+            self.devices.add(value.device.type)
+            return True
+        return False
+
+    def _lies_in(self, tensor: Tensor, storages: set[int]) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in storages
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self._scope)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitkit.data.batch import Batch, leaves, map_leaves, with_leaves
+from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 from fitkit.training.compiled import Compiled
 from fitkit.training.fast.cuda_graph import MOST_GRAPH_BYTES, CudaGraph
 from fitkit.training.fast.masks import Masks
@@ -21,7 +21,11 @@ MOST_RECORDINGS = 32
 
 
 class Shortcut:
-    """A recording is only a cache: with or without one, a call gives the same bits."""
+    """A recording is only a cache: with or without one, a call gives the same bits.
+
+    With `masks` the function is a training step, and returns `(result, gradients)`. The next call may
+    overwrite those gradients, but never a result.
+    """
 
     def __init__(
         self,
@@ -33,7 +37,6 @@ class Shortcut:
         loss: Any = None,
         watched: Iterable[dict[str, Any]] = (),
         masks: Masks | None = None,
-        reuses_memory: bool = True,
     ) -> None:
         self.function, self.module, self.device, self.loss, self.watched = (
             function,
@@ -42,12 +45,12 @@ class Shortcut:
             loss,
             watched,
         )
-        self.masks, self.reuses_memory = masks, reuses_memory
+        self.masks = masks
         is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
         self.is_safe = False
-        self._inspection: Inspection | None = None
+        self.inspection: Inspection | None = None
         self._calls = self._recordings_made = 0
 
     @classmethod
@@ -64,11 +67,11 @@ class Shortcut:
             **options,
         )
 
-    def refresh(self) -> None:
-        """Call this whenever the user's code may have changed the module."""
-        if not self.allowed or (self._inspection and self._inspection.is_current()):
-            return
-        self._inspection = inspection = Inspection(self.module, self.loss, self.watched)
+    def refresh(self) -> bool:
+        """Call this whenever the user's code may have changed the module. Says whether it had."""
+        if not self.allowed or (self.inspection and self.inspection.is_current()):
+            return False
+        self.inspection = inspection = Inspection(self.module, self.loss, self.watched)
         self.is_safe = self._can_record = inspection.is_pure
         self._recordings: dict[Hashable, Callable[..., Any]] = {}
         self._seen: set[Hashable] = set()
@@ -77,6 +80,7 @@ class Shortcut:
             any(isinstance(layer, gains) for layer in inspection.layers)
             or (self.masks is not None and inspection.mentions("dropout"))
         )
+        return True
 
     def __call__(self, batch: Batch) -> Any:
         if not self.is_safe:
@@ -110,16 +114,20 @@ class Shortcut:
         return self._can_record and is_repeat and is_earned and len(self._recordings) < MOST_RECORDINGS
 
     def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
-        assert self._inspection is not None
+        assert self.inspection is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        recorder = Recorder(inputs, self._inspection.tensors)
+        recorder = Recorder(inputs, self.inspection.tensors)
         with recorder, Rewrites(self.masks, recorder.call_each_time) if self._is_rewritten else nullcontext():
             result = self.function(with_leaves(batch, inputs))
+            if self.masks is None:
+                result = map_tensors(recorder.own_copy, result)
+            else:
+                result = map_tensors(recorder.own_copy, result[0]), result[1]
         replay = recorder.function(result)
-        if replay is None or not self._inspection.is_current():
+        if replay is None or not self.inspection.is_current():
             self._can_record = False
-        elif recorder.devices == {"cuda"} and recorder.bytes_made < MOST_GRAPH_BYTES and self.reuses_memory:
+        elif recorder.devices == {"cuda"} and recorder.bytes_made < MOST_GRAPH_BYTES:
             self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
         else:
             self._recordings[key] = replay

@@ -1,0 +1,28 @@
+"""One thread for a tiny network, where waking a second takes longer than the work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fitkit.data.arrays import ArraySource
+from fitkit.data.sources import Source
+
+# Parameters times the bytes of a batch: an upper bound on the work, even for convolutions.
+TINY = 1 << 23
+
+
+def is_tiny(parameters: list[torch.nn.Parameter], source: Source) -> bool:
+    if not isinstance(source, ArraySource) or source.table.device.type != "cpu":
+        return False
+    return sum(p.numel() for p in parameters) * source.sizes[0] * source.table.row_bytes <= TINY
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
