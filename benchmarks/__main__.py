@@ -49,9 +49,7 @@ def run_apart(workload: str, contender: str, seed: int) -> dict[str, float]:
 def compare_on(workload: str) -> None:
     names = list(dict.fromkeys(["fitkit", *options.contenders]))
     rounds = [{name: run_apart(workload, name, seed) for name in names} for seed in range(options.rounds)]
-    print(
-        f"\n| {workload} | seconds | times fitkit's | accuracy | peak MB |\n| --- | ---: | ---: | ---: | ---: |"
-    )
+    print(f"\n| {workload} | seconds | times fitkit's | accuracy | peak MB |\n| --- |{' ---: |' * 4}")
     for name in names:
         seconds, accuracy, megabytes = (median(each[name][key] for each in rounds) for key in rounds[0][name])
         ratio = median(each[name]["seconds"] / each["fitkit"]["seconds"] for each in rounds)
@@ -61,8 +59,6 @@ def compare_on(workload: str) -> None:
 if options.one:
     run_here(*options.one)
 else:
-    print(
-        f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {options.rounds} rounds"
-    )
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads")
     for name in options.workloads:
         compare_on(name)

@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,10 +16,7 @@ from fitkit.model import Model
 from fitkit.report import BASELINE, Outcome, Report
 from fitkit.settings import check_name
 from fitkit.training.devices import choose_device
-from fitkit.training.randomness import Generators, derive_seed
-
-# The random generators belong to the process, so a back end that uses threads must take turns.
-_ONE_FIT_AT_A_TIME = threading.Lock()
+from fitkit.training.randomness import ONE_FIT_AT_A_TIME, Generators, derive_seed
 
 
 def compare(
@@ -123,7 +119,7 @@ def _built(build: Callable[[], Model], seed: int) -> Model:
 def _fit(
     build: Callable[[], Model], train: Any, val: Any, options: Any, threads: int, changes: Any, seed: int
 ) -> Outcome:
-    with _ONE_FIT_AT_A_TIME:
+    with ONE_FIT_AT_A_TIME:
         if torch.get_num_threads() != threads:  # sums are rounded differently on another number of threads
             torch.set_num_threads(threads)
         model = _built(build, seed).set(**changes)

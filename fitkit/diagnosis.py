@@ -61,9 +61,9 @@ def diagnose(
         advice = "more weight decay or dropout" if stop_reason == "early_stopping" else "EarlyStopping()"
         return Diagnosis(
             "overfitting",
-            f"Overfitting after epoch {best_epoch}: {rise}, while training loss fell from {since_best[0]:.4g} "
-            f"to {since_best[-1]:.4g}; {1 - best_epoch / epochs:.0%} of the epochs came after the best. "
-            f"Try {advice}.",
+            f"Overfitting after epoch {best_epoch}: {rise}, while training loss fell from "
+            f"{since_best[0]:.4g} to {since_best[-1]:.4g}; {1 - best_epoch / epochs:.0%} of the epochs "
+            f"came after the best. Try {advice}.",
         )
 
     recent = losses[-max(4, len(losses) // 3) :]
@@ -101,6 +101,6 @@ def _noise(losses: NDArray[np.float64]) -> float:
 
 def _next_step(train: Points, val_loss: float, is_comparable: bool) -> str:
     if not train or not is_comparable:
-        return ". Try fit(eval_train=True), since training loss under dropout or smoothing does not compare with it"
+        return ". Try fit(eval_train=True), for a training loss that compares with it"
     gap = f", with training loss at {train[-1][1]:.4g}"
     return f"{gap}. Try {'more regularization' if train[-1][1] < 0.8 * val_loss else 'a larger model'}"

@@ -115,7 +115,7 @@ def storable(value: Any, where: str) -> Any:
         return {storable(key, where): storable(item, f"{where}[{key!r}]") for key, item in value.items()}
     for kind in (list, tuple, set):
         if isinstance(value, kind):
-            return kind(storable(item, where) for item in value)  # type: ignore[attr-defined]
+            return kind(storable(item, where) for item in value)
     raise TypeError(
         f"{where} holds a {type(value).__name__}, which could not be loaded again. "
         "Saved state may hold tensors, arrays, numbers, text, lists and dicts."

@@ -93,7 +93,7 @@ class Meter:
                 for name, columns in sums.items():
                     for column, part in columns.items():
                         self._add(name, column, part)
-        values = {}
+        values: dict[str, float] = {}
         for name, metric in self.metrics.items():
             if name in self.objects:
                 values |= _flattened(name, self.objects[name].compute())

@@ -18,7 +18,7 @@ fused_adam = torch._fused_adam_
 fused_adamw = torch._fused_adamw_
 fused_sgd = torch._fused_sgd_
 copy_each = torch._foreach_copy_
-norm_each = torch._foreach_norm  # type: ignore[attr-defined]
+norm_each = torch._foreach_norm
 operators = torch._C._VariableFunctions
 
 SOFTMAX_BINDINGS: dict[Any, Callable[..., Any]] = {
@@ -33,6 +33,9 @@ GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for nam
 
 class DispatchMode(TorchDispatchMode):
     """Sees each operator that runs, below autograd, through `intercept`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -70,9 +70,11 @@ class GroupOption(Setting):
             )
         settings.optimizer.param_groups[:] = [group for group, _ in groups]
         for group, value in groups:
-            if value is not None and self._is_beta(group):
+            if value is None or value == self._get(group):
+                continue
+            if self._is_beta(group):
                 group["betas"] = (value, *group["betas"][1:])
-            elif value is not None:
+            else:
                 group[self.key] = value
 
     def _is_beta(self, group: dict[str, Any]) -> bool:
@@ -226,7 +228,7 @@ class Settings:
         else:
             value = check_value(name, value)
             # Ratios are remembered, so that they survive a stretch at zero.
-            if TABLE[name].keeps_ratios and (largest := max(values.values())):
+            if TABLE[name].keeps_ratios and 0 < (largest := max(values.values())) < math.inf:
                 self._ratios[name] = {place: each / largest for place, each in values.items()}
             values = {place: value * self._ratios.get(name, {}).get(place, 1.0) for place in values}
         if name == "weight_decay":

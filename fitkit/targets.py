@@ -180,9 +180,9 @@ class Task:
         if self._lowest < 0 or self._highest >= self.class_count:
             label = self._lowest if self._lowest < 0 else self._highest
             raise ValueError(
-                f"The module has {self.class_count} outputs, so labels must run from 0 to {self.class_count - 1}; "
-                f"got label {label:g}. Renumber them with numpy.unique(y, return_inverse=True)[1], or "
-                "widen the last layer."
+                f"The module has {self.class_count} outputs, so labels must run from 0 to "
+                f"{self.class_count - 1}; got label {label:g}. Renumber them with "
+                "numpy.unique(y, return_inverse=True)[1], or widen the last layer."
             )
 
 

@@ -99,7 +99,7 @@ def _checked(name: str, course: Any) -> Any:
         check_value(name, max(course.start, course.end))
     elif not callable(course):
         raise TypeError(
-            f"Schedule takes {name} as {{epoch: value}}, a function of the epoch, fitkit.linear(start, end) or "
-            f"fitkit.cosine(start, end); got {course!r}. For one fixed value, use model.set({name}=...)."
+            f"Schedule takes {name} as {{epoch: value}}, a function of the epoch, linear(start, end) or "
+            f"cosine(start, end); got {course!r}. For one fixed value, use model.set({name}=...)."
         )
     return course

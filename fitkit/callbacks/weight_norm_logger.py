@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,17 +35,16 @@ class WeightNormLogger(RunCallback):
     def __init__(
         self, layers: str | Iterable[str] | None = None, every: int = 1, p: float = 2, grads: bool = False
     ) -> None:
-        self.layers = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
+        is_several = isinstance(layers, Iterable) and not isinstance(layers, str)
+        self.layers: list[Any] = [] if layers is None else list(layers) if is_several else [layers]
         self.every = whole_number("every", every)
         self.p = p if p == math.inf else number("p", p, positive=True)
         self.grads = grads
 
     def attach(self) -> None:
         parameters, self._weights = dict(self.model.module.named_parameters()), weights_of(self.model.module)
-        self._chosen = dict(self._weights) if self.layers is None else {}
-        for pattern in (
-            self.layers if isinstance(self.layers, list) else [self.layers] * (self.layers is not None)
-        ):
+        self._chosen = {} if self.layers else dict(self._weights)
+        for pattern in self.layers:
             names = select("layers", pattern, parameters)
             self._chosen |= {
                 name: parameters[name] for name in [n for n in names if n in self._weights] or names

@@ -19,8 +19,8 @@ def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool =
         files.check_writable(path)
         if path.exists() and not (overwrite or resumes):
             raise EarlierRunError(
-                f"{kind} would replace {path}, from an earlier run. Choose another path, pass overwrite=True, "
-                "or continue that run with Checkpoint(..., resume=True)."
+                f"{kind} would replace {path}, from an earlier run. Choose another path, "
+                "pass overwrite=True, or continue that run with Checkpoint(..., resume=True)."
             )
         files.remove_partials(path)
 

@@ -76,6 +76,7 @@ def is_pandas(value: Any) -> bool:
 
 def numbers_of(name: str, raw: Any) -> Any:
     """`raw` as a tensor or a numeric NumPy array, sharing its memory where that is possible."""
+    values: Any
     if isinstance(raw, Tensor):
         values = raw.detach()
     elif is_pandas(raw):
@@ -83,7 +84,7 @@ def numbers_of(name: str, raw: Any) -> Any:
     elif hasattr(raw, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or a Dataset of its rows.")
     elif isinstance(raw, np.ma.MaskedArray):
-        values = raw.astype(float).filled(np.nan) if np.ma.is_masked(raw) else raw.data
+        values = np.ma.filled(raw.astype(float), np.nan) if np.ma.is_masked(raw) else raw.data
     else:
         try:
             is_tensors = isinstance(raw, list) and raw and isinstance(raw[0], Tensor)

@@ -69,18 +69,13 @@ class Reader:
         return map_leaves(move, batch)  # type: ignore[no-any-return]
 
     def blank_rows(self, batch: Batch) -> Tensor | None:
-        """Check targets and weights, and flag the rows that cannot count. `None` if all can."""
-        blank = self.screen(target_of(batch)) if self.screen else None
-        weight = batch.weight
-        if weight is None:
-            return blank
-        if not isinstance(weight, Tensor) or weight.shape != (count_rows(batch),):
-            raise ValueError(f"weight must hold one number per row, got shape {tuple(np.shape(weight))}.")
-        if not (lowest := weight.min().item()) >= 0:
-            raise ValueError(f"Row weights must be 0 or more, got {lowest}.")
-        if lowest > 0:
-            return blank
-        return weight == 0 if blank is None else blank | (weight == 0)
+        """Check targets and weights, and flag the rows with only ignored labels. `None` if there are none."""
+        if (weight := batch.weight) is not None:
+            if not isinstance(weight, Tensor) or weight.shape != (count_rows(batch),):
+                raise ValueError(f"weight must hold one number per row, got shape {tuple(np.shape(weight))}.")
+            if not (lowest := weight.min().item()) >= 0:
+                raise ValueError(f"Row weights must be 0 or more, got {lowest}.")
+        return self.screen(target_of(batch)) if self.screen else None
 
     def _check_targets_present(self, batch: Batch) -> None:
         if self.needs_targets and target_of(batch) is None:

@@ -33,7 +33,7 @@ class ShownOnce(Figure):
 
 
 def panels(count: int, ax: Any, in_pyplot: bool, extra_width: float = 0.0) -> tuple[Figure, list[Axes]]:
-    """Axes one above the other. A figure that only goes to a file stays out of pyplot, which would keep it."""
+    """Stacked axes. A figure that only goes to a file stays out of pyplot, which would keep it."""
     if ax is not None:
         axes = list(np.ravel(ax))
         if len(axes) != count:

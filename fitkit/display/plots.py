@@ -161,7 +161,7 @@ def _overlay(axes: Axes, runs: Mapping[str, History], columns: list[str], is_fir
                 **labelled(label),
             )
             if is_main and (best := dict(history.points(name)).get(history.best_epoch or 0)) is not None:
-                axes.plot(history.best_epoch, best, "o", color=colour, markeredgecolor="white", zorder=5)
+                axes.plot(history.best_epoch or 0, best, "o", color=colour, markeredgecolor="white", zorder=5)
             if is_main and history.stop_reason in _STOPS and history.points(name):
                 axes.plot(
                     *history.points(name)[-1],

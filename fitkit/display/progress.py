@@ -87,7 +87,8 @@ class Progress(RunCallback):
         if counts := [count_of(rows, f"{part} row") for rows, part in sizes if rows]:
             line += f": {', '.join(counts)}"
         if run.resume:
-            line += f". Resuming after {f'batch {run.batch} of epoch {run.epoch + 1}' if run.batch else f'epoch {run.epoch}'}"
+            place = f"batch {run.batch} of epoch {run.epoch + 1}" if run.batch else f"epoch {run.epoch}"
+            line += f". Resuming after {place}"
         elif run.compiled.epochs_trained:
             line += f". Continuing from {count_of(run.compiled.epochs_trained, 'earlier epoch')}"
         if run.modes.frozen:

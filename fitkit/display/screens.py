@@ -137,6 +137,7 @@ class NotebookScreen(Screen):
         _, done_before, since = self._first_seen
         label = f"epoch {epoch}/{self.epochs}, batch {done}{f'/{total}' if total else ''}"
         if total and done > done_before:
-            label += f", {format_duration((time.monotonic() - since) * (total - done) / (done - done_before))} left"
+            pace = (time.monotonic() - since) / (done - done_before)
+            label += f", {format_duration(pace * (total - done))} left"
         amount = f' value="{done}" max="{total}"' if total else ""
         return f"<p><progress{amount}></progress> {label}</p>"

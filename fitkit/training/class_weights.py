@@ -54,11 +54,10 @@ class ClassWeights:
                 "class_weight needs one tensor of targets with one class each. For several labels per row, "
                 "use torch.nn.BCEWithLogitsLoss(pos_weight=...)."
             )
-        if target.shape[1:] == (1,):
-            target = target[:, 0]
-        if not target.is_floating_point():
-            return target.long()
-        return target.argmax(dim=1) if target.ndim > 1 else target.round().long()
+        labels = target[:, 0] if target.shape[1:] == (1,) else target
+        if not labels.is_floating_point():
+            return labels.long()
+        return labels.argmax(dim=1) if labels.ndim > 1 else labels.round().long()
 
     def _balanced(self, source: Source, task: Task) -> dict[int, float]:
         if source.steps is None:

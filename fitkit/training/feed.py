@@ -95,14 +95,14 @@ def in_updates(batches: Iterator[Batch], accumulate: int, loss: Loss, ranks: Ran
     """Shares that make several batches, on several processes, give the gradient of one large batch."""
     if ranks.size == 1:
         batches = (batch for batch in batches if type(batch) is not Blank)
-        if accumulate == 1:
-            yield from ((batch, None, True, True) for batch in batches)
-            return
+    else:
+        batches = (batch for batch in batches if ranks.total(type(batch) is not Blank))
+    if accumulate == ranks.size == 1:
+        yield from ((batch, None, True, True) for batch in batches)
+        return
     while window := list(islice(batches, accumulate)):
         counts = [0 if type(batch) is Blank else loss.count(batch) for batch in window]
         total = ranks.total(sum(counts))
-        if ranks.size > 1 and not total:
-            continue
         for place, (batch, count) in enumerate(zip(window, counts, strict=True), start=1):
             share = float(type(batch) is not Blank) if loss.reduction == "sum" else count / (total + 1e-30)
             # DistributedDataParallel averages over the processes, where shares must add up.

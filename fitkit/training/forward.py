@@ -93,8 +93,9 @@ def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
     if not isinstance(value, Tensor) or (value is returned and value.ndim):
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(returned).__name__}"
         raise ValueError(
-            f"With loss=None the module must return a scalar or a result with a `loss` field, but it returned "
-            f"{got}. Name a loss, as in compile('adam', 'cross_entropy'), or put 'labels' among the inputs."
+            "With loss=None the module must return a scalar or a result with a `loss` field, but it "
+            f"returned {got}. Name a loss, as in compile('adam', 'cross_entropy'), or put 'labels' "
+            "among the inputs."
         )
     result = {"loss": reduce_rows(value, batch.weight)}
     if (logits := fields.get("logits", getattr(returned, "logits", None))) is not None:

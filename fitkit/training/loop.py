@@ -15,7 +15,6 @@ from fitkit.training.callback import Hooks, Logs
 from fitkit.training.compiled import Compiled
 from fitkit.training.distributed import share_buffers
 from fitkit.training.evaluation import Evaluation
-from fitkit.training.fast.threads import one_thread
 from fitkit.training.feed import Feed, Part, augmented, in_updates
 from fitkit.training.forward import Result, explaining_misfit
 from fitkit.training.modes import Modes
@@ -76,11 +75,6 @@ class Run:
             if self.seed is not None:
                 afterwards.enter_context(Generators(self.compiled.device).seeded(self.seed))
             self._attach_callbacks()
-            runs_users_code = (
-                len(self.hooks.built_in) < len(self.hooks.callbacks) or self.compiled.options.augment
-            )
-            if not runs_users_code and self.step.is_tiny(self.plan.train):
-                afterwards.enter_context(one_thread())
             try:
                 self._begin()
                 while self.epoch < self.plan.epochs and not self.model.stop_training:
@@ -114,7 +108,9 @@ class Run:
             self.epoch_settings = self.compiled.settings.current()
         self.guard.save(self.modes.layers.values())
 
-        self._train()
+        self.step.refresh()
+        with self.step.threads_for(self.plan.train):
+            self._train()
         logs = self._training_logs(epoch)
         share_buffers(self.compiled.module, self.ranks)
         _call(hooks.before_validation)
@@ -135,10 +131,10 @@ class Run:
     def _train(self) -> None:
         step, tally, hooks = self.step, self.tally, self.hooks
         has_batch_hooks = bool(hooks.batch_begin or hooks.batch_end)
-        step.refresh()
         for batch, share, opens, closes in self._parts():
             if has_batch_hooks:
-                _call(hooks.batch_begin, self.batch + 1, batch_logs := {})
+                batch_logs: Logs = {}
+                _call(hooks.batch_begin, self.batch + 1, batch_logs)
                 step.refresh()
             if step.updates or self.batch:
                 result = step.gradients(batch, share, opens, closes)

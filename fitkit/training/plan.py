@@ -102,6 +102,7 @@ def _check_alike(train: Source, val: Source | None, module: nn.Module) -> None:
             raise ValueError(f"train has the parts {list(expected)}, but val has {list(found)}.")
         is_flat = len(expected[name]) <= 1 and {expected[name], found[name]} != {(), (1,)}
         if is_dense and is_flat and expected[name] != found[name] and name.startswith("x"):
+            hint = " If the second holds the targets, write fit((X, y))." * (list(found) == ["x"])
             raise ValueError(
-                f"Rows of {name} have shape {expected[name]} in train, but {found[name]} in val."
+                f"Rows of {name} have shape {expected[name]} in train, but {found[name]} in val.{hint}"
             )

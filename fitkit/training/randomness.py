@@ -1,12 +1,16 @@
 """The global random generators of torch, NumPy and Python, taken together."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+# The generators belong to the process, so seeded fits on several threads must take turns.
+ONE_FIT_AT_A_TIME = threading.RLock()
 
 
 class Generators:

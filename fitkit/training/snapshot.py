@@ -77,7 +77,7 @@ class FiniteGuard:
             for table in self._tables
             for tensor in table.values()
             if tensor is not None
-            and not isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+            and not nn.parameter.is_lazy(tensor)
             and (tensor.requires_grad or type(tensor) is not nn.Parameter)
             and not tensor.is_sparse
         ]

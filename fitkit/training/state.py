@@ -39,7 +39,7 @@ def model_state(module: nn.Module, compiled: Compiled | None, task: Task | None,
 def check_model_state(path: PathLike, state: State, module: nn.Module, compiled: Compiled | None) -> None:
     saved, present = state["weights"], module.state_dict()
     lazy = {name for name, value in present.items() if nn.parameter.is_lazy(value)}
-    shapes = [
+    shapes: list[State] = [
         {
             f"weight {name}": tuple(getattr(value, "shape", ()))
             for name, value in side.items()

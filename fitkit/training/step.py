@@ -1,7 +1,7 @@
 """One training step: the gradients of a batch, then the update."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,9 +20,10 @@ from fitkit.training.fast.masks import Masks
 from fitkit.training.fast.recording import BUFFER_BYTES
 from fitkit.training.fast.shortcut import Shortcut
 from fitkit.training.fast.subnormals import FLUSH_EVERY, flush_subnormals
-from fitkit.training.fast.threads import is_tiny
+from fitkit.training.fast.threads import is_tiny, one_thread
 from fitkit.training.forward import Result
 
+LARGE_BYTES = 16 << 20
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -35,9 +36,8 @@ class Step:
         self.updates = 0
         self.masks = Masks()
         self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
-        self._compute: Callable[[Batch], Result] = compiled.compute
-        if self.options.torch_compile:
-            self._compute = CompiledLoss(compiled)
+        self._compiler = CompiledLoss(compiled) if self.options.torch_compile else None
+        self._compute = self._compiler or compiled.compute
         self._shared = SharedGradients(compiled, self._compute, self.parameters) if ranks.size > 1 else None
         is_whole_step = self.options.accumulate == 1 and not (self.scaler or self._shared)
         self._shortcut = Shortcut.for_loss(
@@ -47,18 +47,19 @@ class Step:
             masks=self.masks,
         )
         self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
-        self._is_large = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) > 16 << 20
+        self._bytes = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) or LARGE_BYTES
 
     def refresh(self) -> None:
         """Catch up with whatever a callback has changed."""
         self._shortcut.refresh()
         self.fused.refresh()
+        if self._compiler:
+            self._compiler.refresh()
         if self._shared:
             self._shared.refresh()
 
-    def is_tiny(self, source: Source) -> bool:
-        self._shortcut.refresh()
-        return self._shortcut.is_safe and is_tiny(self.parameters, source)
+    def threads_for(self, source: Source) -> AbstractContextManager[None]:
+        return one_thread() if self._shortcut.is_safe and is_tiny(self._bytes, source) else nullcontext()
 
     def gradients(
         self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True
@@ -69,7 +70,7 @@ class Step:
                 self._clear_gradients()
             with self._shared.syncing(closes) if self._shared else nullcontext():
                 return self._differentiate(batch, share, closes)
-        if self._is_large or not self.fused.is_safe:  # never hold two large sets
+        if self._bytes >= LARGE_BYTES or not self.fused.is_safe:  # never hold two large sets
             self._clear_gradients()
         self.masks.begin(self.updates)
         result, gradients = self._shortcut(batch)
@@ -84,7 +85,7 @@ class Step:
     def hand_over_gradients(self) -> None:
         """Before the user's code runs, since it may keep a `.grad` that the next step would overwrite."""
         for parameter, gradient in zip(self.parameters, self._lent or (), strict=False):
-            if gradient is not None and (gradient.is_cuda or gradient.nbytes <= BUFFER_BYTES):
+            if gradient is not None and (gradient.is_cuda or gradient.numel() <= BUFFER_BYTES):
                 parameter.grad = gradient.clone()
         self._lent = None
 
@@ -117,6 +118,8 @@ class Step:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates, self.masks.key = state["updates"], state["mask_key"]
+        if self._compiler:
+            self._compiler.has_checked_data = self.updates > 0
 
     def _clear_gradients(self) -> None:
         self._lent = None

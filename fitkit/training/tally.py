@@ -62,7 +62,7 @@ class Tally:
             for name, (total, count) in part.items():
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + count
-        if not sums:
+        if not sums or sums["loss"][1] == 0:
             raise ValueError(
                 "The data is empty: a pass gave no rows, or only ignored labels and zero weights."
             )

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,7 +30,7 @@ class Masks:
         scale = (np.float32 if dtype == torch.float32 else np.float64)(1 / (1 - rate))
         threshold = min(round(rate * 2**32), 2**32 - 1)
         first = count = uses = 0
-        block: Any = None
+        block: Tensor | tuple[Tensor, ...] = ()
 
         def supply() -> Tensor:
             nonlocal first, count, uses, block

@@ -131,7 +131,7 @@ class Recorder(private.DispatchMode):
         if operator is aten.lift_fresh.default:  # a literal, which the code may go on to write to
             self.devices.add(result.device.type)
             return self._write(result, f"{self._constant(result.clone())}.clone()", set(), True)
-        if _depends_on_values(operator, args):
+        if depends_on_values(operator, args):
             raise Unrecordable
         reads: set[str] = set()
         rendered = [self._render(value, reads) for value in args]
@@ -221,7 +221,7 @@ class Recorder(private.DispatchMode):
         return name
 
 
-def _depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:
+def depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:
     """Whether Python learns something about the data here, on which it might branch."""
     if operator is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])

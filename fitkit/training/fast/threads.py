@@ -8,14 +8,14 @@ import torch
 from fitkit.data.arrays import ArraySource
 from fitkit.data.sources import Source
 
-# Parameters times the bytes of a batch: an upper bound on the work, even for convolutions.
-TINY = 1 << 23
+# The bytes of the parameters times those of a batch: an upper bound on the work, even for convolutions.
+TINY = 1 << 25
 
 
-def is_tiny(parameters: list[torch.nn.Parameter], source: Source) -> bool:
+def is_tiny(parameter_bytes: int, source: Source) -> bool:
     if not isinstance(source, ArraySource) or source.table.device.type != "cpu":
         return False
-    return sum(p.numel() for p in parameters) * source.sizes[0] * source.table.row_bytes <= TINY
+    return parameter_bytes * source.sizes[0] * source.table.row_bytes <= TINY
 
 
 @contextmanager

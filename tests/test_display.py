@@ -1,0 +1,139 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+from matplotlib import pyplot
+from support import ENVIRONMENT, Script, classes, fit, model, network
+
+import fitkit
+from fitkit import History
+
+DATA = classes()
+HOSTILE = "_[red]$\\frac{$<b>\x1b[2J"
+
+
+def test_piped_lines_show_the_historys_numbers(capsys):
+    callbacks = [Script([3, 1, 2.0, 4]), fitkit.EarlyStopping(patience=1), fitkit.Schedule(lr={4: 0.5})]
+    history = fit(model(metrics=["accuracy"]), DATA, DATA, 4, callbacks, verbose="auto")
+    out, err = capsys.readouterr()
+    _, *rows, closing = out.splitlines()
+    assert not err and "\x1b" not in out and "\r" not in out
+    for row, loss, accuracy in zip(rows, history["loss"], history["val_accuracy"], strict=True):
+        assert f" loss {loss:.4f}" in row and f"val_accuracy {accuracy:.4f}" in row
+    for part in (
+        "Stopped early after epoch 3",
+        "Kept the weights of epoch 2",
+        "lr to 0.5 at epoch 4 was never reached",
+    ):
+        assert part in closing
+
+
+def test_the_best_epoch_so_far_is_marked(capsys):
+    fit(model(), DATA, DATA, 4, [Script([3.0, 1.0, 2.0, 0.5])], verbose=1)
+    assert [row.endswith("* best") for row in capsys.readouterr().out.splitlines()[1:-1]] == [
+        True,
+        True,
+        False,
+        True,
+    ]
+
+
+def test_thousands_of_epochs_do_not_flood(capsys):
+    fit(model(), DATA, epochs=2345, batch_size="full", verbose=1)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 60 and lines[-2].startswith("epoch 2345/2345")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_bar_and_aligned_rows():
+    import pty
+    import termios
+
+    code = f"""
+import time, fitkit
+from support import *
+slow = fitkit.LambdaCallback(on_train_batch_end=lambda *_: time.sleep(0.01))
+start = time.monotonic()
+model(metrics={{{HOSTILE!r}: "accuracy"}}).fit(classes(), classes(), 2, [slow], batch_size=1)
+print("seconds", time.monotonic() - start)
+"""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120)) if hasattr(termios, "tcsetwinsize") else None
+    environment = ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120", "LINES": "24"}
+    with subprocess.Popen([sys.executable, "-c", code], stdout=theirs, env=environment):
+        screen = b""
+        while not re.search(rb"seconds \S+\s", screen):
+            screen += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    text = screen.decode()
+    bars = re.findall(r"epoch \d/2: +\d+%.*?/50 \[.*?<", text)
+    assert 2 <= len(bars) <= 10 * float(text.split()[-1])
+    assert "\x1b[2J" not in text and "[red]" in text
+    lines = [re.sub(r"\x1b\[[\d;]*m", "", line).split("\r")[-1] for line in text.split("\r\n")]
+    assert len({len(line.removesuffix(" *")) for line in lines[1:4]}) == 1
+
+
+def test_summary_counts_shared_and_frozen_parameters(capsys):
+    net = network()
+    net[0].requires_grad_(False)
+    fitkit.Model(net.append(net[2])).summary()
+    out = capsys.readouterr().out
+    assert "75 parameters, 27 trainable" in out and "Linear (frozen)" in out
+
+
+def legend_of(axes):
+    return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def test_a_plot_has_a_panel_per_quantity_with_its_marks():
+    callbacks = [
+        Script([3, 1, 2, 4]),
+        fitkit.EarlyStopping(patience=2),
+        fitkit.Schedule(weight_decay={3: 0.1}),
+    ]
+    history = fit(model(metrics=["accuracy"]), DATA, DATA, 9, [*callbacks, fitkit.WeightNormLogger(every=2)])
+    before = dict(matplotlib.rcParams)
+    figure = history.plot(path="plots/run.png")
+    assert [axes.get_ylabel() for axes in figure.axes] == ["loss", "accuracy", "weight norm"]
+    marks = ["best: epoch 2", "early stop: epoch 4", "weight_decay → 0.1: epoch 3"]
+    assert legend_of(figure.axes[0]) == ["train", "validation", *marks]
+    assert figure.axes[0].lines[1].get_xydata().tolist() == [[1, 3], [2, 1], [3, 2], [4, 4]]
+    assert Path("plots/run.png").read_bytes().startswith(b"\x89PNG")
+    assert not pyplot.get_fignums() and dict(matplotlib.rcParams) == before
+
+
+@pytest.mark.parametrize("epochs", [1, 5000])
+def test_legends_stay_clear_of_the_lines_and_inside_the_figure(epochs):
+    norms = {f"weight_norm/blocks.{n}.attention.projection.weight": [n + 1.0] * epochs for n in range(50)}
+    figure = History({"loss": [1 / (n + 1) for n in range(epochs)], **norms}).plot(path="run.png")
+    figure.draw_without_rendering()
+    assert len(figure.axes[1].lines) == 50
+    for axes in figure.axes:
+        box = axes.get_legend().get_window_extent()
+        assert axes.bbox.x1 <= box.x0 and box.x1 <= figure.bbox.x1 and axes.bbox.width > figure.bbox.width / 2
+
+
+def test_overlays_names_and_given_axes():
+    first, second = History({"val_loss": [2.0, 1.0], "loss": [1.0, 0.5]}), History({"val_loss": [3.0]})
+    figure, axes = pyplot.subplots()
+    assert fitkit.plot({HOSTILE: first, "b": second}, "val_loss", ax=axes, path="runs.svg") is figure
+    assert legend_of(axes)[:2] == [HOSTILE.replace("\x1b", "\\x1b"), "b"]
+    pyplot.close(figure)
+    with pytest.raises(ValueError, match=r"'acc' was not logged.*'val_loss'"):
+        first.plot("acc")
+
+
+def test_a_name_stays_text_in_html():
+    page = History({HOSTILE: ["<script>"]})._repr_html_()
+    assert "<b>" not in page and "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_live_plot_draws_to_a_file_while_training():
+    seen = []
+    look = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: seen.append(Path("live.png").exists()))
+    fit(model(), DATA, DATA, 2, [fitkit.LivePlot(path="live.png"), look])
+    assert seen == [False, True]

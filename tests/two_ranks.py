@@ -1,0 +1,66 @@
+"""Fits that must come out the same alone and under torchrun. Each process saves what it got."""
+
+import os
+
+import torch
+from support import Echo, Interrupt, Script, batches, classes, fit, model, network, weights
+from torch import nn
+from torch.utils.data import DataLoader
+from torchmetrics.classification import MulticlassF1Score
+
+import fitkit
+
+X, y = DATA = classes(41)
+ROWS = list(zip(X, y, strict=True))
+RANK = int(os.environ.get("RANK", "0"))
+
+
+def outcome(train, val=DATA, callbacks=(), fit_options=None, **options):
+    fitted = model(
+        optimizer="sgd", **{"lr": 0.1, "momentum": 0.9, "metrics": ["accuracy", "auroc"], **options}
+    )
+    history = fit(fitted, train, val, 3, callbacks, **{"batch_size": 10, **(fit_options or {})})
+    return {"weights": weights(fitted), "history": history.history}
+
+
+def same_as_alone():
+    unfreeze = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: late[0].requires_grad_(epoch > 1))
+    weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.5]))
+    return {
+        "arrays": outcome(DATA, 0.25, metrics=[MulticlassF1Score(3)]),
+        "seeded": outcome(
+            DATA, fit_options={"seed": 1, "batch_size": 7, "class_weight": "balanced"}, l1=0.01
+        ),
+        "ignored": outcome(
+            (X, y.where(X[:, 0] > 0.3, -100)), loss=weighted, accumulate=2, fit_options={"batch_size": 4}
+        ),
+        "loader": outcome(DataLoader(ROWS, 10, shuffle=True), DataLoader(ROWS, 8)),
+        "list": outcome(batches(X, y, size=10)),
+        "stopped": outcome(DATA, callbacks=[Script([1, 2, 3]), fitkit.EarlyStopping(patience=1)]),
+        "unfrozen": outcome(DATA, net=(late := network()), callbacks=[unfreeze]),
+    }
+
+
+def particular_to_ranks():
+    def noisy(*callbacks):
+        return outcome(DATA, callbacks=callbacks, net=network(0.3, batch_norm=True))
+
+    whole = noisy()
+    try:
+        noisy(fitkit.Checkpoint("run.pt", every=5, every_steps=3), fitkit.CSVLogger("log.csv"), Interrupt(3))
+    except KeyboardInterrupt:
+        resumed = noisy(fitkit.Checkpoint("run.pt", resume=True), fitkit.CSVLogger("log.csv"))
+    flags = [[1.0, 0.0]] * 3, [0, 1, 1]
+    fitted = model(Echo(), metrics=["accuracy"])
+    stop = fitkit.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(fitted, "stop_training", RANK == 1))
+    thirds = fitted.fit(flags, flags, 5, [stop])
+    return {"whole": whole, "resumed": resumed, "thirds": thirds["val_accuracy"]}
+
+
+if __name__ == "__main__":
+    torch.save({"same": same_as_alone(), **particular_to_ranks()}, f"rank{RANK}.pt")
+    # Last, rank 1 fails in the middle of an epoch while rank 0 goes on.
+    outcome(
+        DATA,
+        callbacks=[fitkit.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / (batch * RANK - 2))],
+    )
