@@ -5,16 +5,20 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
 
+from fitkit.callbacks.schedule import Schedule
+from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.checks import require, whole_number
 from fitkit.data.sources import check_repeatable
 from fitkit.data.split import split
 from fitkit.model import Model
 from fitkit.report import BASELINE, Outcome, Report
-from fitkit.settings import check_name
+from fitkit.settings import HAS_DROPOUT, check_name
+from fitkit.training.callback import Hooks
 from fitkit.training.devices import choose_device
 from fitkit.training.randomness import ONE_FIT_AT_A_TIME, Generators, derive_seed
 
@@ -59,9 +63,10 @@ def compare(
         raise ValueError(f"seeds must be a count, or different numbers; got {chosen}.")
     check_repeatable("train", train)
     check_repeatable("val", val)
-    if isinstance(val, float):
-        train, val = split(train, val)
+    if isinstance(val, Real):
+        train, val = split(train, float(val))
     variants = _variants(vary)
+    _check_callbacks(fit_options.get("callbacks"), vary)
     _check_build(build, variants)
 
     shared = build, train, val, {"verbose": 0, **fit_options}, torch.get_num_threads()
@@ -94,14 +99,35 @@ def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return variants
 
 
+def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
+    for callback in Hooks(callbacks).callbacks:
+        if hasattr(callback, "overwrite") or isinstance(callback, TensorBoard):
+            raise ValueError(
+                f"Every fit of compare would write to the one path of {type(callback).__name__}. "
+                "Leave it out: the report keeps each History."
+            )
+        for name, course in callback.settings.items() if isinstance(callback, Schedule) else ():
+            if name in vary and (not isinstance(course, Mapping) or 1 in course):
+                raise ValueError(
+                    f"Both vary and a Schedule would set {name} from the start. Keep one of them."
+                )
+
+
 def _check_build(build: Callable[[], Model], variants: Mapping[str, dict[str, Any]]) -> None:
     """Find a refused setting or a shared module now, not after the baseline's fits."""
     if isinstance(build, Model) or not callable(build):
         raise TypeError(f"build must be a function that returns a new compiled Model, got {build!r}.")
     first, second = _built(build, 0), _built(build, 0)
-    trained = {parameter for parameter in first.module.parameters() if parameter.requires_grad}
-    if trained & set(second.module.parameters()):
-        raise ValueError("build must make a new module each time, or each fit would go on from the last.")
+
+    def changeable(model: Model) -> set[Any]:
+        layers = {layer for layer in model.module.modules() if isinstance(layer, HAS_DROPOUT)}
+        return {*layers, *model.module.buffers(), *(p for p in model.module.parameters() if p.requires_grad)}
+
+    if changeable(first) & changeable(second):
+        raise ValueError(
+            "build must make a new module each time, or each fit would go on from the last. "
+            "Use copy.deepcopy for a part that it does not build."
+        )
     for changes in variants.values():
         first.set(**changes)
 

@@ -100,6 +100,8 @@ def _noise(losses: NDArray[np.float64]) -> float:
 
 
 def _next_step(train: Points, val_loss: float, is_comparable: bool) -> str:
+    if train and train[-1][1] > 0.9 * train[0][1] > 0:
+        return ", and training loss has hardly come down. Try the learning rate that model.find_lr suggests"
     if not train or not is_comparable:
         return ". Try fit(eval_train=True), for a training loss that compares with it"
     gap = f", with training loss at {train[-1][1]:.4g}"

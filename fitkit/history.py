@@ -83,7 +83,7 @@ class History(Mapping[str, list[Any]]):
     def points(self, name: str) -> list[tuple[int, float]]:
         """`(epoch, value)` wherever `name` has a number."""
         values = enumerate(self.history.get(name, ()), start=1)
-        return [(epoch, value) for epoch, value in values if isinstance(value, int | float)]
+        return [(epoch, float(value)) for epoch, value in values if isinstance(value, int | float)]
 
     def row(self, epoch: int) -> dict[str, Any]:
         return {name: values[epoch - 1] for name, values in self.history.items()}
@@ -114,8 +114,10 @@ class History(Mapping[str, list[Any]]):
         names = dict.fromkeys([*self, *later, *changed])
         joined = History({name: self._column(name) + later._column(name) for name in names})
         joined.stop_reason, joined._first_settings = later.stop_reason, after | before
-        if "val_loss" not in joined:
-            joined._best_epoch = self._epochs + later._best_epoch if later._best_epoch else self._best_epoch
+        if later._best_epoch:
+            joined._best_epoch = self._epochs + later._best_epoch
+        elif "val_loss" not in later:
+            joined._best_epoch = self._best_epoch
         return joined
 
     def diagnose(self) -> Diagnosis:

@@ -61,9 +61,9 @@ class Loss:
 
     def __call__(self, output: Any, target: Any, weight: Tensor | None, training: bool) -> Tensor:
         if not self.is_torch:
-            if self._has_heads(output, target):
-                output, target = self._align_heads(output, target)
-            return reduce_rows(self.function(*self.task.align(output, target)), weight)
+            if self.task.family == "custom":
+                self.task.learn(output, target)
+            return reduce_rows(self.function(*self.align(output, target)), weight)
         if isinstance(output, Tensor) and isinstance(target, Tensor):
             return self._score(self.task, output, target, weight, training)
         first, *rest = (self._score(*head, weight, training) for head in self.split(output, target).values())
@@ -174,7 +174,10 @@ class Loss:
         is_flat = all(isinstance(part, Tensor) for part in (*outputs.values(), *targets.values()))
         return bool(targets) and outputs.keys() == targets.keys() and is_flat
 
-    def _align_heads(self, output: Any, target: Any) -> tuple[Any, Any]:
+    def align(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """The pair as the user's own functions get it."""
+        if not self._has_heads(output, target):
+            return self.task.align(output, target)
         aligned = {key: task.align(*pair)[1] for key, (task, *pair) in self.split(output, target).items()}
         return output, aligned if isinstance(target, Mapping) else tuple(aligned.values())
 
@@ -207,7 +210,10 @@ def _resolve(spec: Any) -> Any:
     if isinstance(spec, type):
         return spec()
     if spec is not None and not callable(spec):
-        raise TypeError(f"loss must be a name, a torch loss, a function or None; got {spec!r}.")
+        raise TypeError(
+            f"loss must be a name, a torch loss, a function or None; got {spec!r}. One loss is summed over "
+            "several outputs. To give each its own, pass a function of (outputs, targets)."
+        )
     return next((kind() for kind, function in NAMED.values() if spec is function), spec)
 
 

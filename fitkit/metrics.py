@@ -121,7 +121,7 @@ class Meter:
         task = self.loss.task
         if task.has_ignored and isinstance(output, Tensor):
             return task.labelled_scores(output, target)[:2]
-        aligned_output, aligned_target = task.align(output, target)
+        aligned_output, aligned_target = self.loss.align(output, target)
         return output if task.family == "classes" else aligned_output, aligned_target
 
     def _for_torchmetrics(self, metric: Any, output: Any, target: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 
 from fitkit import files
 from fitkit.callbacks.torch_scheduler import TorchScheduler
-from fitkit.data.batch import Batch, map_tensors
+from fitkit.data.batch import Batch
 from fitkit.data.reader import Reader
-from fitkit.data.sources import Batching, check_keeps_order, is_arrays, like_inputs, open_source
+from fitkit.data.sources import Batching, as_inputs, check_keeps_order, like_inputs, open_source
 from fitkit.display.progress import progress_for
 from fitkit.display.summary import Summary
 from fitkit.history import History
+from fitkit.layers import last_width
 from fitkit.losses import Loss
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.metrics import name_metrics
@@ -27,12 +29,13 @@ from fitkit.training.callback import Hooks
 from fitkit.training.compiled import Compiled, Options
 from fitkit.training.devices import choose_device
 from fitkit.training.distributed import is_first_rank, join_job
-from fitkit.training.evaluation import Evaluation, predict
+from fitkit.training.evaluation import Evaluation
 from fitkit.training.forward import score
 from fitkit.training.loop import Run
 from fitkit.training.modes import Modes
 from fitkit.training.optimizers import build_optimizer
 from fitkit.training.plan import Plan
+from fitkit.training.prediction import predict
 from fitkit.training.randomness import Generators
 
 
@@ -128,6 +131,7 @@ class Model:
         own = None if is_standard else self.compute_loss
         compiled = Compiled(self.module, self.device, built, scorer, named, table, options, own)
         compiled.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
+        scorer.task.inherit(self._task)
         self._compiled, self._task = compiled, scorer.task
         return self
 
@@ -136,7 +140,10 @@ class Model:
 
         Each takes a number, or values by name glob such as `lr={"backbone.*": 1e-5, "*": 1e-3}`.
         """
-        self._ready("set").settings.set(settings)
+        compiled = self._ready("set")
+        compiled.settings.set(settings)
+        if not self._is_fitting:
+            compiled.note_settings()
         return self
 
     def fit(
@@ -225,15 +232,26 @@ class Model:
         return score(self.module, self._ready("compute_loss").loss, batch)
 
     def find_lr(
-        self, train: Any, start: float = 1e-6, end: float = 10.0, steps: int = 100, **options: Any
+        self,
+        train: Any,
+        start: float = 1e-6,
+        end: float = 10.0,
+        steps: int = 100,
+        *,
+        batch_size: int | str | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        class_weight: Mapping[int, float] | str | None = None,
+        check_finite: bool = True,
     ) -> LrSearch:
         """Try learning rates from `start` to `end`, leaving weights, optimizer and generators untouched.
 
-        `options` are `batch_size`, `shuffle`, `seed`, `class_weight` and `check_finite`, as for `fit`.
+        Each of the `steps` rates gets one update. The keywords are those of `fit`.
         """
         self._check_idle("find_lr")
         compiled = self._ready("find_lr")
-        reader = self._reader(options.pop("check_finite", True), compiled)
+        reader = self._reader(check_finite, compiled)
+        options = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "class_weight": class_weight}
         return search_lr(copy.copy(self), compiled, reader, train, start, end, steps, options)
 
     def summary(self) -> Summary:
@@ -266,14 +284,15 @@ class Model:
     ) -> Any:
         check_keeps_order(x)
         options = self._compiled.options if self._compiled else Options()
-        inputs = Batch(x.x if isinstance(x, Batch) else x) if is_arrays(x) else x
+        task = self._task or Task("custom")
+        task.width = last_width(self.module)
+        inputs = as_inputs(x)
         source = open_source(
             inputs, self._reader(check_finite, None), Batching(batch_size, fast=options.fast)
         )
         with Generators(self.device, source.generator).kept() if self._is_fitting else nullcontext():
-            outputs = predict(self.module, self.device, options, source)
-        task = self._task or Task("custom")
-        return like_inputs(map_tensors(lambda output: read(task, output), outputs), inputs)
+            outputs = predict(self.module, self.device, options, source, partial(read, task))
+        return like_inputs(outputs, inputs)
 
     def _reader(self, check_finite: bool, compiled: Compiled | None) -> Reader:
         reader = Reader(self.module, self.device, dict(self._headings), check_finite)

@@ -53,6 +53,12 @@ def is_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        formal.name: value for formal, value in zip(operator._schema.arguments, args, strict=False)
+    } | kwargs
+
+
 def version(tensor: Tensor) -> int:
     """A counter that rises with each write in place."""
     return tensor._version

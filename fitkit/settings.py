@@ -20,6 +20,7 @@ from fitkit.losses import Loss
 from fitkit.names import select
 
 Values = dict[str, float]
+HAS_DROPOUT = (private.Dropout, nn.MultiheadAttention, nn.RNNBase)
 
 
 class Setting:
@@ -180,6 +181,15 @@ class Settings:
             if name in self._before_fit:
                 self._before_fit[name] = values
 
+    def apply_exemption(self) -> None:
+        """Give exempt parameters groups of their own now, which a running scheduler would not allow."""
+        if self.exempt and (values := TABLE["weight_decay"].read(self)):
+            for shift in (1, 0):
+                apart = {
+                    place: 0.0 if place in self.exempt else value + shift for place, value in values.items()
+                }
+                TABLE["weight_decay"].write(self, apart)
+
     def borrow(self, name: str) -> None:
         """Note the present values of a setting, to which `give_back` returns it when the fit ends."""
         self._before_fit.setdefault(name, self._read(name))
@@ -206,12 +216,13 @@ class Settings:
 
     def load_state_dict(self, state: dict[str, Any], *, mid_fit: bool) -> None:
         """Outside a fit, what a schedule had changed goes back to its lasting value."""
-        self._ratios, self.exempt = dict(state["ratios"]), set(state["exempt"])
+        self._ratios, self.exempt = dict(state["ratios"]), self.exempt | set(state["exempt"])
         if mid_fit:
             self._before_fit = dict(state["before_fit"])
         for name, values in (state["values"] | ({} if mid_fit else state["before_fit"])).items():
             if places := TABLE[name].read(self):
                 TABLE[name].write(self, {place: values.get(place, now) for place, now in places.items()})
+        self.apply_exemption()
 
     def _read(self, name: str) -> Values:
         values = check_name(name).read(self)
@@ -223,6 +234,7 @@ class Settings:
     def _plan(self, name: str, value: Any) -> Values:
         values = self._read(name)
         if isinstance(value, Mapping):
+            self._ratios.pop(name, None)
             for pattern in reversed(list(value)):  # so that the first match wins
                 values |= dict.fromkeys(select(name, pattern, values), check_value(name, value[pattern]))
         else:

@@ -73,6 +73,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             options = {"batch_size": self.batch_size, "seed": seed, "verbose": self.verbose}
             callbacks = copy.deepcopy(self.callbacks)
             self.history_ = model.fit(Batch(X, y, sample_weight), self.val, self.epochs, callbacks, **options)
+        if (found := model.predict(X[:2]).shape[1:]) != (n_outputs,):
+            raise ValueError(f"The module must give {n_outputs} outputs for each row, got shape {found}.")
         self.model_ = model
 
     def _outputs(self, X: Any) -> NDArray[np.float64]:

@@ -27,6 +27,8 @@ class Task:
     has_ignored: bool = False
 
     def __post_init__(self) -> None:
+        self._has_several_labels = False
+        self.width: int | None = None  # of the module's last layer
         self.forget_labels()
 
     def forget_labels(self) -> None:
@@ -34,8 +36,17 @@ class Task:
         self._lowest, self._highest = math.inf, -math.inf
         self._fraction: float | None = None
 
+    def inherit(self, earlier: "Task | None") -> None:
+        """Keep what an earlier `compile` learnt about the same module's outputs."""
+        if earlier:
+            self.class_axis = earlier.class_axis
+            if self.family == earlier.family and earlier.is_multilabel:
+                self.is_multilabel = True
+
     def screen(self, target: Tensor) -> Tensor | None:
         """Note the range of some targets, and flag their rows that have only ignored labels."""
+        if self.family in ("custom", "own") and self.is_multilabel is None and target.ndim > 1:
+            self._has_several_labels |= bool(((target.sum(dim=1) - 1).abs() > 1e-2).any())
         is_labels = self.family == "classes" or (self.family == "own" and not target.is_floating_point())
         if not (is_labels or self.family == "binary") or not target.numel():
             return None
@@ -77,8 +88,8 @@ class Task:
 
     def labelled_scores(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, bool]:
         """For metrics: scores of shape (items, columns), their labels, and whether columns are yes or no."""
-        if self.is_multilabel is None and output.ndim > 1 and output.shape[1] > 1:
-            self.learn_multilabel(output, target)
+        if self.family in ("custom", "own"):
+            self.learn(output, target)
         if self._is_binary(output):
             output, target = as_column(output), as_column(target)
             check_same_shape("A metric of yes-or-no outputs", output, target)
@@ -93,19 +104,18 @@ class Task:
             output, labels = output[kept], labels[kept]
         return output, labels, False
 
-    def learn_multilabel(self, output: Tensor, target: Tensor) -> None:
-        """Where the loss does not say, a row of targets that is no distribution holds several labels."""
-        self.is_multilabel = (
-            self.family in ("custom", "own")
-            and target.shape == output.shape
-            and bool(((target.sum(dim=1) - 1).abs() > 1e-2).any())
-        )
+    def learn(self, output: Any, target: Any) -> None:
+        """Where the loss does not say, the first targets show how the outputs hold their classes."""
+        is_pair = isinstance(output, Tensor) and isinstance(target, Tensor)
+        if self.is_multilabel is None and is_pair and output.ndim > 1:
+            self.is_multilabel = target.shape == output.shape and self._has_several_labels
+            if output.ndim > 2 and len(axes := _axes_that_fit(output, target)) == 1:
+                self.class_axis = axes[0]
 
     def probabilities(self, output: Tensor, *, axis: int | None = None) -> Tensor:
         output = output.to(_full_precision(output))
         if self._known_outputs() == "logits":
-            axis = axis or self._axis(output)
-            return output.sigmoid() if self._is_binary(output) else output.softmax(dim=axis)
+            return output.sigmoid() if self._is_binary(output) else output.softmax(axis or self._axis(output))
         return output.exp() if self.outputs == "log_probs" else output
 
     def says_yes(self, output: Tensor) -> Tensor:
@@ -119,7 +129,15 @@ class Task:
         return labels.squeeze(1) if labels.shape[1:] == (1,) else labels
 
     def _axis(self, output: Tensor) -> int:
-        return self.class_axis or (-1 if self.family == "own" and output.ndim == 3 else 1)
+        if self.class_axis or output.ndim == 2:
+            return self.class_axis or 1
+        axes = [axis for axis in (1, -1) if output.shape[axis] == self.width]
+        if len(axes) != 1 and not (self.family == "classes" and self.prefers_torch_layout):
+            raise ValueError(
+                f"Either axis of an output of shape {tuple(output.shape)} could hold the classes. Put "
+                "them second, with output.movedim(-1, 1), and pass loss=torch.nn.CrossEntropyLoss()."
+            )
+        return axes[0] if len(axes) == 1 else 1
 
     def _is_binary(self, output: Tensor) -> bool:
         is_one_column = output.ndim == 1 or output.shape[1:] == (1,)
@@ -152,23 +170,16 @@ class Task:
 
     def _choose_axis(self, output: Tensor, target: Tensor) -> int:
         """torch puts classes second, and sequence models put them last. The shapes decide, once."""
-        fits = {1: output.shape[:1] + output.shape[2:], -1: output.shape[:-1]}
-        axes = [axis for axis, shape in fits.items() if shape == target.shape]
+        axes = _axes_that_fit(output, target)
         if not axes:
+            expected = (len(output), *output.shape[2:])
             raise ValueError(
-                f"An output of shape {tuple(output.shape)} needs class labels of shape {tuple(fits[1])}, "
+                f"An output of shape {tuple(output.shape)} needs class labels of shape {expected}, "
                 f"or probabilities of its own shape; got {tuple(target.shape)}."
             )
-        if output.ndim == 2:
-            return 1
         if len(axes) == 1:
             self.class_axis = axes[0]
-        elif self.class_axis is None and self.family == "classes" and not self.prefers_torch_layout:
-            raise ValueError(
-                f"Either axis of an output of shape {tuple(output.shape)} could hold the classes. Put "
-                "them second, with output.movedim(-1, 1), and pass loss=torch.nn.CrossEntropyLoss()."
-            )
-        return self._axis(output)
+        return 1 if output.ndim == 2 else self._axis(output)
 
     def _check_labels(self) -> None:
         if self.class_count is None:
@@ -184,6 +195,11 @@ class Task:
                 f"{self.class_count - 1}; got label {label:g}. Renumber them with "
                 "numpy.unique(y, return_inverse=True)[1], or widen the last layer."
             )
+
+
+def _axes_that_fit(output: Tensor, labels: Tensor) -> list[int]:
+    without = {1: output.shape[:1] + output.shape[2:], -1: output.shape[:-1]}
+    return [axis for axis, shape in without.items() if shape == labels.shape]
 
 
 def as_column(values: Tensor) -> Tensor:

@@ -98,6 +98,12 @@ RUNS = {
     "arrays": (lambda: DATA, {}, {}, []),
     "seeded": (lambda: DATA, {"scheduler": "one_cycle"}, {"seed": 3}, []),
     "dataset": (Jittered, {"accumulate": 2}, {}, []),
+    "short last window": (
+        lambda: DataLoader(Jittered(), 8, True, generator=torch.Generator()),
+        {"accumulate": 5},
+        {},
+        [],
+    ),
     "own generator": (
         lambda: DataLoader(TensorDataset(X, y), 8, True, generator=torch.Generator()),
         {},
@@ -127,7 +133,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
-@pytest.mark.parametrize("dies_at", [3, 8, 15, 18])
+@pytest.mark.parametrize("dies_at", [6, 8, 15, 18])
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resume_inside_an_epoch_is_exact(name, dies_at, device):
     data, compile_options, options, callbacks = RUNS[name]
@@ -140,7 +146,10 @@ def test_a_resume_inside_an_epoch_is_exact(name, dies_at, device):
 
     whole, expected = train(Counting())
     with pytest.raises(KeyboardInterrupt):
-        train(Counting(dies_at), Checkpoint("run.pt", every_steps=2))
+        train(
+            Counting(dies_at),
+            Checkpoint("run.pt", every=9, every_steps=1 if name == "short last window" else 2),
+        )
     resumed, history = train(Checkpoint("run.pt", resume=True), Counting())
     assert_same_weights(resumed, whole, exactly=True)
     assert history.history == expected.history and resumed.settings == whole.settings
@@ -177,6 +186,13 @@ def test_a_one_cycle_run_can_be_extended():
         (network(outputs=4), {}, DATA, r"2.weight: \(3, 8\) there, \(4, 8\) here"),
         (None, {"optimizer": "adamw"}, DATA, "Adam there, AdamW here"),
         (None, {"lr": 0.5}, DATA, "lr: 0.001 there, 0.5 here"),
+        (None, {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 9, 1]))}, DATA, "loss's weight"),
+        (
+            None,
+            {"scheduler": lambda o: lr_scheduler.StepLR(o, 7)},
+            DATA,
+            "StepLR here.*step_size: None there, 7",
+        ),
         (None, {"accumulate": 2}, DATA, "accumulate"),
         (None, {}, classes(51), "training rows: 50 there, 51 here"),
     ],
@@ -211,6 +227,33 @@ def test_paths_are_checked_before_training(kind):
     assert [path.read_text() for path in Path().iterdir()] == ["precious"]
     fit(fitted, DATA, DATA, 2, [kind("earlier", overwrite=True)])
     assert Path("earlier").read_bytes() != b"precious"
+
+
+def test_a_resume_replaces_only_its_own_files():
+    Path("old").mkdir(), Path("old/log.csv").write_text("precious")
+
+    def train(log, epochs):
+        fit(
+            model(),
+            DATA,
+            None,
+            epochs,
+            [Checkpoint("second.pt"), Checkpoint("run.pt", resume=True), CSVLogger(log)],
+        )
+
+    train("new/log.csv", 1)
+    with pytest.raises(FileExistsError):
+        train("old/log.csv", 2)
+    train("new/log.csv", 2)
+    assert Path("old/log.csv").read_text() == "precious" and len(pd.read_csv("new/log.csv")) == 2
+
+
+def test_an_overwritten_run_is_never_resumed():
+    earlier = fit(model(), DATA, None, 3, [Checkpoint("run.pt")], seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model(), (-X, y), None, 3, [Checkpoint("run.pt", every=3, overwrite=True), Interrupt(2)], seed=0)
+    resumed = fit(model(), (-X, y), None, 3, [Checkpoint("run.pt", resume=True)], seed=0)
+    assert resumed == fit(model(), (-X, y), None, 3, seed=0) != earlier
 
 
 def test_state_that_could_not_be_loaded_is_refused_before_training():

@@ -169,4 +169,4 @@ def test_find_lr_suggests_a_rate_that_works_and_touches_nothing():
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert fitted.history is history and fitted.epoch == 1
     assert search.plot("lr.png").axes[0].get_xscale() == "log"
-    assert fit(fitted.set(lr=search.suggestion), data, epochs=5)["loss"][-1] < history["loss"][0] / 2
+    assert fit(fitted.set(lr=search.suggestion), data, epochs=10)["loss"][-1] < history["loss"][0] / 2

@@ -149,6 +149,8 @@ def test_frames_are_matched_by_column_name():
     backwards = FRAME[FRAME.columns[::-1]]
     np.testing.assert_array_equal(fitted.predict(backwards), fitted.predict(FRAME))
     assert fitted.evaluate((backwards, LABELS)) == fitted.evaluate((X, y))
+    for inputs in ((backwards,), {"input": backwards}):
+        np.testing.assert_array_equal(fitted.predict(inputs), fitted.predict(FRAME))
     with pytest.raises(ValueError, match=r"Missing: 'a'.*Unexpected: 'z'"):
         fitted.predict(FRAME.rename(columns={"a": "z"}))
 
@@ -170,6 +172,20 @@ def test_predictions_come_in_order_and_in_the_kind_of_the_input(rows):
         np.testing.assert_allclose(fitted.predict_proba(data), expected.softmax(1), atol=1e-6)
     assert torch.equal(fitted.predict_classes(inputs), expected.argmax(1))
     assert fitted.module.training
+
+
+def test_rows_are_never_taken_for_features():
+    fitted = model(nn.Linear(5, 5))
+    np.testing.assert_array_equal(fitted.predict(list(X.numpy())), fitted.predict(X))
+    with pytest.raises(ValueError, match=r"x\[None\]"):
+        fitted.predict(X[0])
+    assert model(nn.Linear(1, 2)).predict(FRAME.a).shape == (20, 2)
+
+
+def test_batches_of_different_lengths_give_a_list_of_rows():
+    fitted, data = model(), [torch.randn(2, 4, 5), torch.randn(1, 6, 5)]
+    expected = [row for x in data for row in fitted.module(x).argmax(2)]
+    torch.testing.assert_close(fitted.predict_classes(data), expected)
 
 
 def test_the_loss_says_what_the_outputs_are():

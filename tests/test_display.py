@@ -8,6 +8,7 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 from support import ENVIRONMENT, Script, classes, fit, model, network
+from torch import nn
 
 import fitkit
 from fitkit import History
@@ -40,6 +41,11 @@ def test_the_best_epoch_so_far_is_marked(capsys):
         False,
         True,
     ]
+
+
+def test_a_softmax_before_cross_entropy_is_pointed_out(capsys):
+    fit(model(network().append(nn.Softmax(1))), DATA, verbose=1)
+    assert "Softmax is applied twice" in capsys.readouterr().out
 
 
 def test_thousands_of_epochs_do_not_flood(capsys):

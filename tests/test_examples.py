@@ -77,7 +77,7 @@ def test_finetune(capsys, monkeypatch):
         "tiny"
     )
     DistilBertModel(
-        DistilBertConfig(len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=16)
+        DistilBertConfig(vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=16)
     ).save_pretrained("tiny")
     Path("reviews.csv").write_text("text,label\n" + "good film,up\nbad,down\n" * 30)
     variables, _ = run("finetune", capsys, monkeypatch, "--model", "tiny", "--data", "reviews.csv")

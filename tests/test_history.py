@@ -105,6 +105,7 @@ def real_run(signal, rows, epochs, hidden=64, **options):
             "diverged",
             "learning rate",
         ),
+        ({"signal": 1, "rows": 100, "epochs": 30, "lr": 1e-6}, "plateau", "find_lr"),
         ({"signal": 1, "rows": 100, "epochs": 3}, "unclear", "too few"),
     ],
 )

@@ -21,7 +21,7 @@ from fitkit.sklearn import Classifier, Regressor
 
 DATA = classes()
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": "repeating rows changes the batches, and weighing does not",
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows make other batches than weighted ones",
 }
 
 

@@ -155,6 +155,42 @@ def test_a_batch_of_only_ignored_labels_takes_no_step(as_list):
     assert_same_weights(padded, plain)
 
 
+def test_classes_are_read_alike_with_or_without_metrics_and_after_another_compile():
+    multi_hot = torch.tensor([[1.0, 0, 0]] + [[1.0, 1, 0]] * 3)
+    tags = torch.randint(3, (4, 7))
+    for x, target, loss, expected in [
+        (torch.randn(4, 5), multi_hot, lambda a, b: F.binary_cross_entropy_with_logits(a, b), torch.sigmoid),
+        (
+            torch.randn(4, 7, 5),
+            tags,
+            lambda a, b: F.cross_entropy(a.flatten(0, 1), b.flatten()),
+            nn.Softmax(-1),
+        ),
+        (torch.randn(4, 7, 5), tags, "cross_entropy", nn.Softmax(-1)),
+    ]:
+        fitted = model(loss=loss, outputs="logits")
+        fit(fitted, (x, target), batch_size=1, shuffle=False)
+        fitted.compile("sgd", loss, outputs="logits")
+        torch.testing.assert_close(fitted.predict_proba(x), expected(fitted.module(x)))
+        assert fitted.predict_classes(x).shape == target.shape
+    assert model().predict_classes(x).shape == tags.shape
+
+
+def test_a_function_metric_gets_the_targets_that_the_loss_gets():
+    class TwoColumns(Echo):
+        def forward(self, x):
+            return super().forward(x).split(1, dim=1)
+
+    def error(outputs, targets):
+        return sum((output - target).square().mean() for output, target in zip(outputs, targets, strict=True))
+
+    x = torch.randn(9, 2)
+    assert model(TwoColumns(), loss=error, metrics=[error]).evaluate((x, x.unbind(1))) == {
+        "loss": 0,
+        "error": 0,
+    }
+
+
 def test_an_output_whose_class_axis_is_unclear_is_refused():
     with pytest.raises(ValueError, match="Either axis"):
         scores(torch.randn(2, 4, 4), torch.zeros(2, 4, dtype=torch.long), "cross_entropy")

@@ -102,6 +102,9 @@ FORMS = {
     "a column of labels": lambda: (X, y[:, None]),
     "one-hot labels": lambda: (X, F.one_hot(y).numpy()),
     "lists": lambda: (X.tolist(), y.tolist()),
+    "unzipped samples": lambda: tuple(zip(*zip(X, y.tolist(), strict=True), strict=True)),
+    "list of samples": lambda: list(zip(X.numpy(), y.numpy(), strict=True)),
+    "dict with labels": lambda: {"input": X, "labels": y},
     "lists of rows": lambda: (list(X), list(y.numpy())),
     "pandas": lambda: (pd.DataFrame(X.numpy()), pd.Series(y.numpy())),
     "nullable pandas": lambda: (

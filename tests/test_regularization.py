@@ -187,9 +187,16 @@ def test_one_seed_gives_no_verdict():
         (build, {"width": [3]}, "not a setting"),
         (build, {"lr": [0.1, 0.1]}, "different values"),
         (lambda shared=build(): copy.copy(shared), {"lr": [0.1]}, "new module"),  # noqa: B008
+        (lambda shared=nn.Dropout(0.0): model(network().append(shared)), {"dropout": [0.5]}, "deepcopy"),  # noqa: B008
         (network, {"lr": [0.1]}, "compiled Model"),
     ],
 )
 def test_compare_refuses(make, vary, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare(make, noise(), 0.2, vary)
+
+
+@pytest.mark.parametrize("callback", [fitkit.Checkpoint("run.pt", resume=True), fitkit.Schedule(lr={1: 0.1})])
+def test_compare_refuses_callbacks_that_would_make_the_variants_equal(callback):
+    with pytest.raises(ValueError, match=type(callback).__name__):
+        compare(build, noise(), 0.2, {"lr": [0.5]}, callbacks=[callback])

@@ -85,6 +85,13 @@ def test_the_exemption_covers_every_way_of_setting_decay():
         assert decayed == (dict.fromkeys(["0.weight", "2.weight"], expected) if expected else {})
 
 
+def test_the_exemption_survives_a_scheduler_and_a_file():
+    one_weight().save("model.pt")
+    fitted = one_weight(no_decay=["bias"], scheduler="one_cycle").load("model.pt")
+    fit(fitted, STEP, epochs=4, callbacks=[Schedule(weight_decay={2: 0.5})])
+    assert fitted.module.weight.item() < fitted.module.bias.item() == 1
+
+
 def test_momentum_is_the_first_beta_of_adam():
     assert model(momentum=0.5).optimizer.param_groups[0]["betas"] == (0.5, 0.999)
     assert model(optimizer="rmsprop", momentum=0.5).optimizer.param_groups[0]["momentum"] == 0.5

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import fitkit
 from fitkit import LambdaCallback
+from fitkit.data.arrays import ArraySource
 from fitkit.training.fast import shortcut
 from fitkit.training.fast.masks import Masks
 from fitkit.training.fast.recording import Recorder
@@ -88,6 +89,25 @@ def changes_relu_before_pooling(self, x):
     return self.b((F.max_pool2d(hidden, 2) + F.max_pool2d(before, 2)).flatten(1))
 
 
+def adds_into_a_view(self, x):
+    total = x.new_zeros(len(x), 8, 8, 8)
+    top = total[:, :4]
+    top += self.a(x)
+    top *= 2
+    return self.b(F.max_pool2d(total[:, 2:6], 2).flatten(1))
+
+
+def pools_what_has_no_gradient(self, x):
+    hidden = self.a(x)
+    with torch.no_grad():
+        hidden = hidden.relu()
+    return self.b(F.max_pool2d(hidden, 2).flatten(1))
+
+
+def warms_up(self, x):
+    return self.b(x) * self.calls.add_(1).clamp(max=40) / 40
+
+
 def gated(self, x):
     first, second = torch.cat([self.a(x), x], dim=1).chunk(2, dim=1)
     return self.b(F.gelu(first) * torch.sigmoid(second) / math.sqrt(2) + self.shift[[0, 0, 1, 1, 2]])
@@ -120,6 +140,14 @@ RECORDABLE = {
     "residual cnn": cnn(residual),
     "write through a view": cnn(writes_through_a_view),
     "write before pooling": cnn(changes_relu_before_pooling),
+    "add into a view": cnn(adds_into_a_view),
+    "no_grad before pooling": cnn(pools_what_has_no_gradient),
+    "keywords": cnn(lambda self, x: self.b(torch.tanh(input=F.max_pool2d(self.a(x), 2)).view(-1, 64))),
+    "counts in a buffer": (with_forward(warms_up, calls=nn.Buffer(torch.zeros(()))), X),
+    "largest batch": (
+        with_forward(lambda self, x: self.b(x + self.h[: len(x)]), h=nn.Buffer(torch.ones(32, 5))),
+        X,
+    ),
     "transformer": sequence(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)),
     "lstm": sequence(nn.LSTM(4, 4, batch_first=True)),
     "gru": sequence(nn.GRU(4, 4, num_layers=2, batch_first=True)),
@@ -134,6 +162,43 @@ def test_a_recorded_step_gives_the_plain_weights(name, device, recordings):
     assert (len(recordings) >= 2 and all(recordings[:2])) or (name in ("lstm", "gru") and device == "cuda")
     many = x.repeat(15, *[1] * (x.ndim - 1))
     torch.testing.assert_close(fast.predict(many), plain.predict(many), atol=1e-4, rtol=1e-4)
+
+
+def test_an_output_edited_in_place_is_what_predict_returns():
+    def forward(self, x):
+        hidden = self.a(x)
+        hidden.clamp_(0, 1)
+        return hidden
+
+    net, many = cnn(forward)[0], PICTURES.repeat(30, 1, 1, 1)
+    torch.testing.assert_close(model(net).predict(many), net(many))
+
+
+def test_attention_keeps_its_own_path_in_eval_mode(recwarn):
+    def forward(self, x):
+        tokens = F.max_pool2d(self.a(x), 4).flatten(2)
+        return self.encoder(tokens, src_key_padding_mask=torch.arange(4).expand(len(x), 4) > 2).mean(1)
+
+    net, many = cnn(forward)[0], PICTURES.repeat(15, 1, 1, 1)
+    net.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    torch.testing.assert_close(model(net).predict(many), model(net, fast=False).predict(many))
+
+
+def test_rows_that_only_sometimes_mix_are_not_merged():
+    x = torch.randn(600, 11).index_fill_(0, torch.tensor([5]), 50)
+    net = with_forward(lambda self, x: self.b(x / x.abs().amax(0).clamp(min=4)), b=nn.Linear(11, 3))
+    torch.testing.assert_close(model(net).predict(x), model(net, fast=False).predict(x))
+
+
+def test_independent_rows_are_evaluated_in_large_batches(monkeypatch):
+    factors, merged = [], ArraySource.merged
+    monkeypatch.setattr(
+        ArraySource, "merged", lambda self, factor: factors.append(factor) or merged(self, factor)
+    )
+    for name in ("batch norm", "gated", "residual cnn", "transformer", "lstm"):
+        net, x = RECORDABLE[name]
+        model(copy.deepcopy(net)).predict(x.repeat(15, *[1] * (x.ndim - 1)))
+    assert len(factors) == 5 and min(factors) > 4
 
 
 def counts_calls(self, x):
@@ -215,6 +280,9 @@ CHANGES = {
     "layer option": lambda fitted: setattr(fitted.module.act, "negative_slope", 0.5),
     "freeze": lambda fitted: fitted.module.a.requires_grad_(False),
     "data": lambda fitted: setattr(fitted.module.b.weight, "data", fitted.module.b.weight.data * 0.5),
+    "layout": lambda fitted: setattr(
+        fitted.module.b.weight, "data", fitted.module.b.weight.data.T.contiguous().T
+    ),
     "forward hook": lambda fitted: fitted.module.a.register_forward_hook(
         lambda _, x, out: out * random.random()
     ),

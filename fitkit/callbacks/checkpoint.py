@@ -2,11 +2,12 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from fitkit import files
-from fitkit.callbacks.writer import claim
+from fitkit.callbacks.writer import claim, claim_state
 from fitkit.checks import whole_number
 from fitkit.training import state
 from fitkit.training.callback import Logs, RunCallback, Stage
@@ -44,7 +45,11 @@ class Checkpoint(RunCallback):
 
     def attach(self) -> None:
         run = self.run
-        claim(self, self.path, self.overwrite, resumes=self.resume)
+        if self.resume or run.checkpoint_folder is None:
+            run.checkpoint_folder = self.path.resolve().parent
+        if self.resume:
+            claim(self, self.path, self.overwrite, resumes=True)
+        self._is_stale = not self.resume and run.ranks.on_first(self.path.exists)
         run.feed.is_resumable = True
         run.identity |= state.identity(run)
         self._saved = run.ranks.on_first(self._read) if self.resume else None
@@ -58,6 +63,9 @@ class Checkpoint(RunCallback):
 
     def check(self) -> None:
         run = self.run
+        run.identity |= {f"what steers {name}": who for name, who in run.steered.items()}
+        if not self.resume:  # now that it is known whether another one resumes this run
+            claim(self, self.path, self.overwrite)
         if saved := self._saved:
             state.check_same(self.path, saved["identity"], files.storable(run.identity, "The run"))
             state.check_model_state(self.path, saved, self.model.module, run.compiled)
@@ -77,7 +85,8 @@ class Checkpoint(RunCallback):
             self._save()
 
     def after_update(self) -> None:
-        is_due = self.every_steps and self.run.step.updates % self.every_steps == 0
+        # An overwritten run's file goes at the first sound update, or a later resume would take it for ours.
+        is_due = self._is_stale or (self.every_steps and self.run.step.updates % self.every_steps == 0)
         if is_due and not self.run.ranks.total(not self.run.guard.is_intact()):  # never over a sound one
             self._save()
 
@@ -97,7 +106,11 @@ class Checkpoint(RunCallback):
     def _read(self) -> state.State | None:
         return files.read_state(self.path, "checkpoint") if self.path.exists() else None
 
+    def state_dict(self) -> dict[str, Any]:
+        return claim_state(self, self.path)
+
     def _save(self) -> None:
+        self._is_stale = False
         content = state.run_state(self.run) | {"identity": self.run.identity}
         if self.run.ranks.rank == 0:
             files.write_state(self.path, "checkpoint", content)

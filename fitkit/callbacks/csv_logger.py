@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fitkit import files
-from fitkit.callbacks.writer import claim
+from fitkit.callbacks.writer import claim, claim_state
 from fitkit.history import csv_bytes
 from fitkit.training.callback import Logs, RunCallback, Stage
 
@@ -53,4 +53,4 @@ class CSVLogger(RunCallback):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        return {"path": str(self.path)}
+        return claim_state(self, self.path)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fitkit import files
 from fitkit.callbacks.monitor import Monitor
-from fitkit.callbacks.writer import claim
-from fitkit.training.callback import Logs
+from fitkit.callbacks.writer import claim, claim_state
+from fitkit.training.callback import Logs, Stage
 
 
 class SaveBest(Monitor):
@@ -26,6 +26,8 @@ class SaveBest(Monitor):
         net.load_state_dict(torch.load("best.pt"))
         ```
     """
+
+    stage = Stage.OUTPUT
 
     def __init__(
         self, path: files.PathLike, monitor: str = "val_loss", mode: str = "auto", overwrite: bool = False
@@ -47,4 +49,4 @@ class SaveBest(Monitor):
             files.write_tensors(self.path, weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"path": str(self.path)}
+        return super().state_dict() | claim_state(self, self.path)

@@ -1,6 +1,7 @@
 """`compile(scheduler=...)`, as a callback that `fit` adds."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -9,6 +10,7 @@ from fitkit import private
 from fitkit.checks import one_of
 from fitkit.training.callback import Logs, RunCallback, Stage
 
+_FREE = ("total_steps", "verbose")
 _PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
 
@@ -48,6 +50,17 @@ class TorchScheduler(RunCallback):
             )
         if any(getattr(part, "cycle_momentum", False) for part in parts):
             self.run.steer("momentum", "the scheduler")
+        # One cycle may be stretched to extend a run. Any other change makes it another schedule.
+        state = self.scheduler.state_dict()
+        numbers = {
+            key: value for key, value in state.items() if isinstance(value, int | float | str | Counter)
+        }
+        self.run.identity["scheduler"] = type(self.scheduler).__name__
+        self.run.identity |= {
+            f"the scheduler's {key}": value
+            for key, value in numbers.items()
+            if key[0] != "_" and key not in _FREE
+        }
         settings.fixed_groups_reason = "while a scheduler runs"
         private.mark_stepped(optimizer)
 

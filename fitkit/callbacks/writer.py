@@ -1,6 +1,8 @@
 """What the callbacks that write files have in common."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 from fitkit import files
 from fitkit.training.callback import RunCallback
@@ -13,7 +15,7 @@ def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool =
         raise ValueError(f"Two callbacks would write {path}. Give {kind} a path of its own.")
     run.paths.add(path.resolve())
     name = next(name for name, each in run.hooks.by_name().items() if each is callback)
-    resumes |= Path(run.saved_callbacks.get(name, {}).get("path", "")).name == path.name
+    resumes |= claim_state(callback, path).items() <= run.saved_callbacks.get(name, {}).items()
 
     def check() -> None:
         files.check_writable(path)
@@ -25,6 +27,12 @@ def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool =
         files.remove_partials(path)
 
     run.ranks.on_first(check)
+
+
+def claim_state(callback: RunCallback, path: Path) -> dict[str, Any]:
+    """Marks a file as this run's. It is relative to the checkpoint, so that their folder can move."""
+    folder = callback.run.checkpoint_folder if hasattr(callback, "run") else None
+    return {"path": Path(os.path.relpath(path.resolve(), folder)).as_posix()}
 
 
 class EarlierRunError(FileExistsError, ValueError):

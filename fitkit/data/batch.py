@@ -1,6 +1,7 @@
 """A batch, and ways to walk the tuples and dicts inside one."""
 
 from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -97,4 +98,8 @@ def as_batch(parts: Any) -> Batch:
             "((x1, x2), y) for two inputs, (x, (y1, y2)) for two targets, or "
             "fitkit.Batch(x, y, weight) for row weights."
         )
-    return Batch(*parts)
+    # `zip(*samples)` gives the labels as a tuple, which would otherwise mean several targets.
+    x, y, _ = batch = Batch(*parts)
+    if type(y) is tuple and y and isinstance(y[0], Number):
+        return Batch(list(x) if type(x) is tuple and len(x) == len(y) else x, list(y))
+    return batch

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fitkit.data.batch import Batch, Blank, as_batch, count_rows, map_leaves, named_leaves, target_of
 from fitkit.data.columns import Column, in_known_order, is_pandas, numbers_of
+from fitkit.layers import first_width
 
 NO_TARGETS = (
     "The loss needs targets, but the data has inputs only. Pair them in one tuple: "
@@ -32,6 +33,7 @@ class Reader:
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
+        self._fitted_headings = dict(self.headings)
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
 
@@ -79,7 +81,8 @@ class Reader:
 
     def _check_targets_present(self, batch: Batch) -> None:
         if self.needs_targets and target_of(batch) is None:
-            raise ValueError(NO_TARGETS)
+            hint = " A Dataset must return (inputs, target), or a dict with the key 'labels'."
+            raise ValueError(NO_TARGETS + hint * isinstance(batch.x, Mapping))
 
     def _part(self, name: str, part: Any, copy: bool) -> Any:
         if isinstance(part, Tensor):
@@ -97,12 +100,24 @@ class Reader:
     def column(self, name: str, raw: Any) -> Column:
         # The name of a lone target column says nothing about order.
         if is_pandas(raw) and raw.ndim == 2 and (name.startswith("x") or raw.shape[1] > 1):
-            known = self.headings.setdefault(name, [str(heading) for heading in raw.columns])
-            raw = in_known_order(name, raw, known)
+            raw = in_known_order(name, raw, self._known_headings(name, [str(each) for each in raw.columns]))
         values = numbers_of(name, raw)
         if name == "weight" and values.shape[1:] == (1,):
             values = values[:, 0]
+        if name == "x" and values.ndim == 1 and (width := first_width(self.module)):
+            if width > 1:
+                raise ValueError(
+                    f"The first layer takes rows of {width} features, but x has shape {tuple(values.shape)}. "
+                    "A single sample needs an axis for its row: x[None]."
+                )
+            values = values[:, None]
         return Column(values, self._dtype(name, values))
+
+    def _known_headings(self, name: str, headings: list[str]) -> list[str]:
+        """Inputs may come as a dict now, having come as a tuple before."""
+        earlier = [known for other, known in self._fitted_headings.items() if other[0] == name[0]]
+        alike = [known for known in earlier if sorted(known) == sorted(headings)]
+        return self.headings.setdefault(name, [*alike, *earlier, headings][0])
 
     def _dtype(self, name: str, values: Any) -> torch.dtype:
         is_tensor = isinstance(values, Tensor)

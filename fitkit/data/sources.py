@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -91,11 +92,19 @@ def check_keeps_order(data: Any) -> None:
         )
 
 
+def as_inputs(x: Any) -> Any:
+    """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
+    first = x[0] if isinstance(x, list) and x else None
+    is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
+    return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
+
+
 def like_inputs(outputs: Any, inputs: Any) -> Any:
     """Outputs as NumPy arrays for NumPy, pandas and lists, or else as tensors where the inputs are."""
     if not isinstance(inputs, Batch):
         return outputs
-    tensors = [leaf for leaf in leaves(inputs, lists=False) if isinstance(leaf, Tensor)]
+    firsts = [leaf[0] if isinstance(leaf, list) else leaf for leaf in leaves(inputs, lists=False)]
+    tensors = [leaf for leaf in firsts if isinstance(leaf, Tensor)]
     if tensors:
         return map_tensors(lambda output: output.to(tensors[0].device), outputs)
     return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
@@ -115,7 +124,9 @@ def check_repeatable(name: str, data: Any) -> None:
 
 
 def _is_indexable_rows(data: Any) -> bool:
-    """A map-style data set that does not subclass Dataset."""
+    """A map-style data set that does not subclass Dataset, or a list of `(x, label)` samples."""
+    if isinstance(data, list) and data and isinstance(data[0], tuple) and len(data[0]) == 2:
+        return isinstance(data[0][1], Number) or getattr(data[0][1], "ndim", None) == 0
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
 
 

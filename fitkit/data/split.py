@@ -36,6 +36,8 @@ def split(
         ```
     """
     train, val = split_rows(data, fraction, by, groups, seed)
+    if type(data) is tuple:
+        data = tuple(as_batch(data))[: len(data)]
     return _take(data, train), _take(data, val)
 
 
@@ -44,11 +46,7 @@ def split_rows(
 ) -> tuple[Rows, Rows]:
     fraction = number("The validation fraction", fraction, below=1, positive=True)
     one_of("by", by, ("random", "tail"))
-    if not is_arrays(data):
-        raise TypeError(
-            f"Only arrays such as (X, y) can be split by a fraction, got a {type(data).__name__}. "
-            "Split a Dataset with torch.utils.data.random_split, and pass both parts to fit."
-        )
+    check_splittable(data)
     batch = as_batch(data)
     arrays = named_leaves(batch)
     rows = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
@@ -65,6 +63,14 @@ def split_rows(
     else:
         held_out[_stratified(_classes(batch, rows), wanted, random)] = True
     return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+
+
+def check_splittable(data: Any) -> None:
+    if not is_arrays(data):
+        raise TypeError(
+            f"Only arrays such as (X, y) can be split by a fraction, got a {type(data).__name__}. "
+            "Split a Dataset with torch.utils.data.random_split, and pass both parts to fit."
+        )
 
 
 def _check_time_order(arrays: dict[str, Any], by: str, groups: Any) -> None:

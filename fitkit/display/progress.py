@@ -7,6 +7,7 @@ from fitkit.checks import one_of
 from fitkit.display import notebook
 from fitkit.display.screens import NotebookScreen, PlainScreen, Screen, TerminalScreen
 from fitkit.display.text import count_of, format_duration, format_value
+from fitkit.layers import doubled_activation
 from fitkit.names import abridged
 from fitkit.training.callback import Logs, RunCallback, Stage
 from fitkit.training.distributed import is_first_rank
@@ -93,6 +94,8 @@ class Progress(RunCallback):
             line += f". Continuing from {count_of(run.compiled.epochs_trained, 'earlier epoch')}"
         if run.modes.frozen:
             line += f". BatchNorm in eval mode stays frozen: {abridged(run.modes.frozen, 3)}"
+        if remark := doubled_activation(run.compiled.module, run.compiled.loss.function):
+            line += f". {remark}"
         return line + "."
 
     def _closing_line(self) -> str:

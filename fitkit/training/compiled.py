@@ -12,7 +12,7 @@ from fitkit.checks import number, one_of, whole_number
 from fitkit.data.batch import Batch
 from fitkit.losses import Loss
 from fitkit.settings import Settings, check_name
-from fitkit.training.forward import Result, as_result, score
+from fitkit.training.forward import Result, as_result, call, score, without_wrapping
 from fitkit.training.optimizers import needs_closure
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,6 +46,10 @@ class Options:
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, _PRECISIONS[self.precision]) if self.precision else nullcontext()
 
+    def forward(self, module: nn.Module, device: torch.device, x: Any) -> Any:
+        with self.autocast(device):
+            return without_wrapping(call(module, x))
+
 
 @dataclass
 class Compiled:
@@ -73,19 +77,24 @@ class Compiled:
         self.epochs_trained = 0
 
     def begin_with(self, settings: dict[str, Any]) -> None:
-        """Apply the settings given to `compile`, and note them for a checkpoint to compare."""
+        """Apply the settings given to `compile`."""
         for name in settings:
             check_name(name)
-        given = {name: value for name, value in settings.items() if value is not None}
-        if self.settings.exempt and "weight_decay" in self.settings.current():
-            given.setdefault("weight_decay", {})  # the exemption also covers the optimizer's own value
-        self.settings.set(given)
+        self.settings.set({name: value for name, value in settings.items() if value is not None})
+        self.settings.apply_exemption()
+        self.note_settings()
+
+    def note_settings(self) -> None:
+        """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
+        options = self.optimizer.defaults | (vars(self.loss.function) if self.loss.is_torch else {})
+        # Flags that are off are left out, since each torch release adds some.
         self.first_settings = {
-            # Flags that are off are left out, since each torch release adds some.
             name: repr(value)
-            for name, value in self.optimizer.defaults.items()
-            if value is not None and value is not False
+            for name, value in options.items()
+            if not (name.startswith("_") or name == "training" or value is None or value is False)
         }
+        for name, weights in self.loss.function.named_buffers() if self.loss.is_torch else ():
+            self.first_settings[f"the loss's {name}"] = weights.float().tolist()
         for name, values in self.settings.state_dict()["values"].items():
             distinct = set(values.values())
             self.first_settings[name] = values if len(distinct) > 1 else max(distinct, default=None)
@@ -97,6 +106,8 @@ class Compiled:
                 result = score(self.module, self.loss, batch)
             else:
                 result = as_result(self.own_compute_loss(batch), batch)
+                if self.loss.function is None:
+                    self.loss.task.learn(result.get("output"), batch.y)
         if not self.metrics:
             result.pop("output", None)
         elif "output" not in result:

@@ -14,6 +14,7 @@ from fitkit.training.randomness import Generators, derive_seed
 
 # A batch, its share of the gradient, and whether it opens and closes an update.
 Part = tuple[Batch, Count | None, bool, bool]
+_FINISHED: Iterator[Batch] = iter(())
 
 
 class Feed:
@@ -46,9 +47,12 @@ class Feed:
                     f"The training data is empty on pass {self._passes}. Each epoch reads it again, so it "
                     "must give its batches every time, as a list, a Dataset or a DataLoader does."
                 )
-            self._pass = None
             if self.steps_per_epoch is None:
+                self._pass = (
+                    _FINISHED  # accumulation reads ahead, so a checkpoint may still fall in this epoch
+                )
                 return
+            self._pass = None
 
     def end_epoch(self) -> None:
         self._taken_in_epoch = 0
@@ -57,12 +61,15 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         counts = self._passes, self._taken_in_pass, self._taken_in_epoch
-        return {"counts": counts, "pass_start": self._generators_at_pass_start if self._pass else None}
+        start = self._generators_at_pass_start if self._pass else None
+        return {"counts": counts, "pass_start": start, "is_finished": self._pass is _FINISHED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Reads the open pass again up to the saved place, which is exact for any repeatable source."""
-        if state["pass_start"]:
-            self._generators_at_pass_start = state["pass_start"]
+        self._generators_at_pass_start = state["pass_start"]
+        if state["is_finished"]:
+            self._pass = _FINISHED
+        elif state["pass_start"]:
             self.generators.load_state_dict(state["pass_start"])
             self._pass = iter(self.source)
             for _ in islice(self._pass, state["counts"][1]):

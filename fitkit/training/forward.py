@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,7 +27,11 @@ def call(module: nn.Module, x: Any) -> Any:
         return module(x)
     if isinstance(x, tuple):
         return module(*x)
-    return module(**x) if isinstance(x, Mapping) else module(x)
+    if not isinstance(x, Mapping):
+        return module(x)
+    if "labels" in x and not _takes_labels(type(module).forward):
+        x = {name: part for name, part in x.items() if name != "labels"}
+    return module(**x)
 
 
 def without_wrapping(output: Any) -> Any:
@@ -70,13 +75,25 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, IndexError) as error:
+        if "should be between 0 and 1" in str(error):
+            raise ValueError(
+                "'bce' needs probabilities. For raw outputs, use loss='bce_with_logits'."
+            ) from error
         if not _MISFIT.search(str(error)):
             raise
         described = map_tensors(lambda leaf: f"{leaf.dtype} of shape {tuple(leaf.shape)}", batch.x)
+        hint = "Check its sizes against the data: rows come first, and an image's channels second."
+        if "type" in str(error):
+            hint = "Integer tensors stay integers, so pass x.float() for features and x.long() for indexes."
         raise ValueError(
-            f"The module could not take a batch with x = {described}: {error}. Check the sizes of its "
-            "layers against the data. Integer tensors stay integers, so pass x.float() for features."
+            f"The module could not take a batch with x = {described}: {error}. {hint}"
         ) from error
+
+
+@cache
+def _takes_labels(forward: Any) -> bool:
+    parameters = inspect.signature(forward).parameters
+    return "labels" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
@@ -101,7 +118,5 @@ def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
     if (logits := fields.get("logits", getattr(returned, "logits", None))) is not None:
         result["output"] = logits
         loss.task.outputs = loss.task.outputs or "logits"
-        target = target_of(batch)
-        if loss.task.is_multilabel is None and isinstance(target, Tensor) and logits.ndim > 1:
-            loss.task.learn_multilabel(logits, target)
+        loss.task.learn(logits, target_of(batch))
     return result

@@ -64,6 +64,7 @@ class Run:
         self.resume: Callable[[], None] | None = None
         self.saved_callbacks: dict[str, Any] = {}
         self.identity: dict[str, Any] = {}
+        self.checkpoint_folder: Path | None = None
         self.paths: set[Path] = set()
         self.cleanup = ExitStack()
 

@@ -13,7 +13,7 @@ from fitkit.data.arrays import ArraySource, Table
 from fitkit.data.batch import as_batch
 from fitkit.data.reader import Reader
 from fitkit.data.sources import Batching, Source, array_source, check_repeatable, is_one_shot, open_source
-from fitkit.data.split import split_rows
+from fitkit.data.split import check_splittable, split_rows
 from fitkit.settings import trainables
 from fitkit.training.class_weights import ClassWeights
 from fitkit.training.compiled import Compiled
@@ -65,8 +65,9 @@ class Plan:
         self.train: Source
         self.val: Source | None
         if isinstance(val, Number):
-            train_rows, val_rows = map(torch.from_numpy, split_rows(train, val))  # type: ignore[arg-type]
+            check_splittable(train)
             table = Table(as_batch(train), reader)
+            train_rows, val_rows = map(torch.from_numpy, split_rows(train, val))  # type: ignore[arg-type]
             self.train = array_source(table, for_training, train_rows)
             self.val = array_source(table, in_order, val_rows)
         else:

@@ -92,9 +92,6 @@ def identity(run: Run) -> State:
         "metrics": list(compiled.metrics),
         "no_decay": sorted(compiled.settings.exempt),
         "augment": options.augment is not None,
-        "scheduler": options.scheduler
-        if isinstance(options.scheduler, str)
-        else options.scheduler is not None,
         "clip_grad_norm": options.clip_grad_norm,
         "accumulate": options.accumulate,
         "precision": options.precision,

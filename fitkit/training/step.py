@@ -33,13 +33,15 @@ class Step:
         self.optimizer, self.scaler, self.rules = compiled.optimizer, compiled.scaler, compiled.settings.rules
         self.parameters = list(trainables(compiled.module, compiled.loss).values())
         self.weights = weights_of(compiled.module)
-        self.updates = 0
+        self.updates = self._batches = 0
         self.masks = Masks()
         self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
         self._compiler = CompiledLoss(compiled) if self.options.torch_compile else None
         self._compute = self._compiler or compiled.compute
         self._shared = SharedGradients(compiled, self._compute, self.parameters) if ranks.size > 1 else None
-        is_whole_step = self.options.accumulate == 1 and not (self.scaler or self._shared)
+        # Shares of a summed loss do not add up to one, so its penalty would count several times.
+        is_summed = self.options.accumulate > 1 and compiled.loss.reduction == "sum"
+        is_whole_step = not (is_summed or self.scaler or self._shared)
         self._shortcut = Shortcut.for_loss(
             self._fresh_gradients,
             compiled,
@@ -70,9 +72,12 @@ class Step:
                 self._clear_gradients()
             with self._shared.syncing(closes) if self._shared else nullcontext():
                 return self._differentiate(batch, share, closes)
+        self._batches += 1
+        self.masks.begin(self._batches)
+        if share is not None:
+            return self._accumulate(batch, share, opens)
         if self._bytes >= LARGE_BYTES or not self.fused.is_safe:  # never hold two large sets
             self._clear_gradients()
-        self.masks.begin(self.updates)
         result, gradients = self._shortcut(batch)
         if gradients is not self._lent:
             self._lent = gradients
@@ -114,12 +119,24 @@ class Step:
             flush_subnormals(self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, "mask_key": self.masks.key}
+        return {"updates": self.updates, "batches": self._batches, "mask_key": self.masks.key}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates, self.masks.key = state["updates"], state["mask_key"]
+        self.updates, self._batches, self.masks.key = state["updates"], state["batches"], state["mask_key"]
         if self._compiler:
             self._compiler.has_checked_data = self.updates > 0
+
+    def _accumulate(self, batch: Batch, share: Count, opens: bool) -> Result:
+        if opens:
+            self._clear_gradients()
+        totals = [parameter.grad for parameter in self.parameters]
+        result, gradients = self._shortcut(batch)
+        for parameter, total, gradient in zip(self.parameters, totals, gradients, strict=True):
+            if gradient is None:
+                parameter.grad = total
+            else:
+                parameter.grad = gradient * share if total is None else total.add_(gradient * share)
+        return result  # type: ignore[no-any-return]
 
     def _clear_gradients(self) -> None:
         self._lent = None
@@ -153,6 +170,7 @@ class Step:
         unused = [first]  # the gradients for the first call are already in place
 
         def closure() -> Any:
+            self._batches -= not unused  # a line search needs the same dropout at each point
             result = unused.pop() if unused else self.gradients(batch)
             return result["loss"] + result.get("penalty", 0)
 

@@ -19,7 +19,8 @@ class FusedUpdate:
         self.optimizer = optimizer
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
         self.is_safe = False
-        self._prepared_from: list[Any] = []
+        self._held: list[Any] = []  # so that no other object can take one of their ids
+        self._prepared_as: list[Any] = []
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
         self._prepared_for: tuple[bool, ...] | None = None  # which gradients and momenta are absent
 
@@ -31,7 +32,7 @@ class FusedUpdate:
         groups = optimizer.param_groups
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self.is_safe = not any(map(private.has_tensor_hooks, self._parameters))
-        if list(map(id, self._parts())) != list(map(id, self._prepared_from)):
+        if self._fingerprint(self._parts()) != self._prepared_as:
             self._prepared_for = None
 
     def step(self) -> bool:
@@ -67,8 +68,17 @@ class FusedUpdate:
             if kernel is None:  # the optimizer has yet to make its state
                 return False
             self._kernels.append((kernel, parameters))
-        self._prepared_for, self._prepared_from = which, self._parts()
+        self._prepared_for, self._held = which, self._parts()
+        self._prepared_as = self._fingerprint(self._held)
         return True
+
+    def _fingerprint(self, parts: list[Any]) -> list[Any]:
+        options = [group.get("amsgrad") for group in self.optimizer.param_groups]
+        return [
+            *map(id, parts),
+            *[parameter.data_ptr() for _, each in self._kernels for parameter in each],
+            *options,
+        ]
 
     def _parts(self) -> list[Any]:
         """The objects that the kernels hold, any of which a callback might replace."""
@@ -80,7 +90,8 @@ def _are_fusable(parameters: list[Any]) -> bool:
     """The kernels walk raw memory, and on the CPU skip half precision without a word."""
     first = parameters[0]
     return (
-        first.dtype in (torch.float32, torch.float64)
+        len(set(parameters)) == len(parameters)
+        and first.dtype in (torch.float32, torch.float64)
         and first.device.type in ("cpu", "cuda")
         and all(
             type(p) is nn.Parameter and (p.dtype, p.device) == (first.dtype, first.device) for p in parameters

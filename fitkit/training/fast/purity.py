@@ -14,6 +14,7 @@ from itertools import chain
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -25,6 +26,8 @@ _NAMESPACES = (torch, nn, functional, torch.linalg, torch.special, torch.fft, ma
 _BUILTINS = (
     *(abs, all, any, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, reversed),
     *(
+        map,
+        next,
         round,
         sum,
         super,
@@ -63,7 +66,6 @@ class Inspection:
         self._visited: set[Any] = set()
         try:
             for layer in self.layers:
-                self._tables += [vars(layer), *private.members(layer), *private.module_hooks(layer)]
                 self._layer(layer)
             self._require(not any(private.GLOBAL_HOOKS))
             self._attribute("forward")
@@ -95,6 +97,8 @@ class Inspection:
             raise Impure
 
     def _layer(self, layer: nn.Module) -> None:
+        self._visited.add(id(layer))
+        self._tables += [vars(layer), *private.members(layer), *private.module_hooks(layer)]
         self._require(not any(private.module_hooks(layer)) and not private.is_compiled(layer))
         for kind in type(layer).__mro__:
             if not _is_torchs(kind):
@@ -126,7 +130,10 @@ class Inspection:
             for item in value:
                 self._value(item)
         elif isinstance(value, nn.Module):
-            self._require(any(value is layer for layer in self.layers))
+            if id(value) not in self._visited and not any(value is layer for layer in self.layers):
+                # A loss function may call one of torch's own, such as a global `criterion`.
+                self._require(type(value).__module__ == "torch.nn.modules.loss")
+                self._layer(value)
         elif isinstance(value, ModuleType):
             self._require(value in _NAMESPACES)
         elif isinstance(value, partial):
@@ -138,7 +145,9 @@ class Inspection:
         elif isinstance(value, FunctionType):
             self._function(value)
         else:
-            self._require(isinstance(value, _CONSTANTS) or any(value is known for known in _BUILTINS))
+            self._require(
+                isinstance(value, (*_CONSTANTS, np.number)) or any(value is known for known in _BUILTINS)
+            )
 
     def _function(self, function: FunctionType) -> None:
         if function in self._visited:
@@ -198,7 +207,9 @@ def _operation_names() -> frozenset[str]:
     for namespace in (functional, torch.linalg, torch.special, torch.fft):
         names |= {name for name, value in vars(namespace).items() if callable(value)}
     names |= {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-    names |= {"nn", "functional", "linalg", "special", "fft", "no_grad", "append", "items", "keys"}
+    names |= {"nn", "functional", "linalg", "special", "fft", "no_grad", "finfo", "eps", "tiny"}
+    names |= {"append", "extend", "insert", "pop", "get", "items", "keys", "children", "parameters"}
+    names |= {"flatten_parameters"}
     return frozenset(name for name in names if not name.startswith("_"))
 
 

@@ -39,28 +39,30 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         takes_any_layout = getattr(func, "__name__", "") in _ANY_LAYOUT or func in _GETTERS
-        is_relaid = False
+        given: list[Any] = []
         if len(self._relaid):
-            args, kwargs = map_tensors(lambda t: self._as_seen(t, takes_any_layout), (args, kwargs))
-            is_relaid = any(isinstance(leaf, Tensor) and leaf in self._relaid for leaf in leaves(args))
+            args, kwargs = map_tensors(lambda t: self.as_seen(t, takes_any_layout), (args, kwargs))
+            given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        is_relaid = any(tensor in self._relaid for tensor in given)
 
         if func is functional.dropout and self._can_mask(*args, **kwargs):
             result = args[0] * self.obtain(self._mask_supplier(args[0], kwargs["p"]))
         elif func is torch.conv2d and len(args) > 1 and self._can_relay(*args[:2]):
             result = func(args[0], args[1].to(memory_format=torch.channels_last), *args[2:], **kwargs)
             is_relaid = True
-        elif func is functional.max_pool2d and (source := self._relu_source(args[0])) is not None:
+        elif func is functional.max_pool2d and args and (source := self._relu_source(args[0])) is not None:
             result = func(source, *args[1:], **kwargs).relu()  # the first ReLU is dropped from the recording
         else:
             result = func(*args, **kwargs)
 
-        if is_relaid and isinstance(result, Tensor) and result.ndim == 4 and takes_any_layout:
+        is_new = isinstance(result, Tensor) and not any(result is tensor for tensor in given)
+        if is_relaid and is_new and result.ndim == 4:
             self._relaid[result] = True
-            if func in _RELUS and args and result is not args[0]:
+            if func in _RELUS and args and result.requires_grad == args[0].requires_grad:
                 self._before_relu[result] = args[0], private.version(args[0]), private.version(result)
         return result
 
-    def _as_seen(self, tensor: Tensor, takes_any_layout: bool) -> Tensor:
+    def as_seen(self, tensor: Tensor, takes_any_layout: bool = True) -> Tensor:
         """Once a tensor is needed in the usual layout, that copy takes its place for good.
 
         So no view of a channels-last tensor ever exists, and a write in place reaches every later reader.

@@ -1,7 +1,6 @@
 """Running a function of a batch from its recording, where that is safe and pays."""
 
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fitkit.training.fast.rewrites import Rewrites
 FREE_RECORDINGS = 6
 CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
 MOST_RECORDINGS = 32
+FEWEST_CALLS = 24
 
 
 class Shortcut:
@@ -49,7 +49,7 @@ class Shortcut:
         is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
-        self.is_safe = False
+        self.is_safe = self._can_record = False
         self.inspection: Inspection | None = None
         self._calls = self._recordings_made = 0
 
@@ -75,12 +75,20 @@ class Shortcut:
         self.is_safe = self._can_record = inspection.is_pure
         self._recordings: dict[Hashable, Callable[..., Any]] = {}
         self._seen: set[Hashable] = set()
-        gains = (nn.Conv2d, nn.Dropout) if self.masks else nn.Conv2d
-        self._is_rewritten = self.device.type == "cpu" and (
-            any(isinstance(layer, gains) for layer in inspection.layers)
-            or (self.masks is not None and inspection.mentions("dropout"))
-        )
+
+        def has(kind: Any) -> bool:
+            return any(isinstance(layer, kind) for layer in inspection.layers)
+
+        if self.masks:
+            gains = has((nn.Conv2d, nn.Dropout)) or inspection.mentions("dropout")
+        else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
+            gains = has(nn.Conv2d) and not has(nn.MultiheadAttention)
+        self._is_rewritten = gains and self.device.type == "cpu"
         return True
+
+    def expect(self, calls: int | None) -> None:
+        """Say how many calls are to come in all, since a recording needs some to earn its cost."""
+        self._can_record &= calls is None or calls >= FEWEST_CALLS
 
     def __call__(self, batch: Batch) -> Any:
         if not self.is_safe:
@@ -103,8 +111,14 @@ class Shortcut:
             return replay(*inputs)
         if self._is_worth_recording(key) and not any(tensor.requires_grad for tensor in inputs):
             return self._record(key, batch, inputs)
-        with Rewrites(self.masks, lambda supply: supply()) if self._is_rewritten else nullcontext():
+        return self._run(batch, lambda supply: supply())
+
+    def _run(self, batch: Batch, obtain: Callable[[Callable[[], Tensor]], Tensor]) -> Any:
+        if not self._is_rewritten:
             return self.function(batch)
+        with Rewrites(self.masks, obtain) as rewrites:
+            result = self.function(batch)
+        return map_tensors(rewrites.as_seen, result)
 
     def _is_worth_recording(self, key: Hashable) -> bool:
         is_repeat = key in self._seen
@@ -118,8 +132,8 @@ class Shortcut:
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
         recorder = Recorder(inputs, self.inspection.tensors)
-        with recorder, Rewrites(self.masks, recorder.call_each_time) if self._is_rewritten else nullcontext():
-            result = self.function(with_leaves(batch, inputs))
+        with recorder:
+            result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
             if self.masks is None:
                 result = map_tensors(recorder.own_copy, result)
             else:
