@@ -88,6 +88,9 @@ class Task:
 
     def labelled_scores(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, bool]:
         """For metrics: scores of shape (items, columns), their labels, and whether columns are yes or no."""
+        is_usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
+        if is_usual and self.family == "classes" and not self.has_ignored:
+            return output, target, False  # as the loss has taken them already
         if self.family in ("custom", "own"):
             self.learn(output, target)
         if self._is_binary(output):

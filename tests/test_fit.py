@@ -1,6 +1,7 @@
 """What a fit promises: modes, random streams, hooks, failures, and no traces."""
 
 import copy
+import gc
 import pickle
 import random
 
@@ -13,6 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import fitkit
 from fitkit import LambdaCallback
+from fitkit.data.arrays import Table
+from fitkit.training.fast.recording import Recorder
+from fitkit.training.step import Step
 
 X, y = DATA = classes()
 
@@ -247,6 +251,28 @@ def test_weight_norms():
     assert "weight_norm/2.weight" not in history
     with pytest.raises(ValueError, match="'head' matches nothing"):
         fit(fitted, DATA, callbacks=[fitkit.WeightNormLogger("head")])
+
+
+def test_a_fit_lets_go_of_its_data_and_buffers_without_the_garbage_collector():
+    def held():
+        return sum(type(each) in (Table, Step, Recorder) for each in gc.get_objects())
+
+    fitted = model(network(0.2), metrics=["accuracy"])
+    gc.collect(), gc.disable()
+    try:
+        before = held()
+        fit(
+            fitted,
+            DATA,
+            DATA,
+            5,
+            [fitkit.EarlyStopping(), fitkit.Checkpoint("run.pt", resume=True)],
+            verbose=1,
+        )
+        fitted.evaluate(classes(900)), fitted.predict(classes(900)[0])
+        assert held() == before
+    finally:
+        gc.enable()
 
 
 def test_a_quiet_fit_imports_nothing_heavy():

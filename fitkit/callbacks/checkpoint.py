@@ -58,7 +58,7 @@ class Checkpoint(RunCallback):
                 raise ValueError("Only one Checkpoint of a fit can have resume=True.")
             run.saved_callbacks, run.resume = (
                 self._saved["callbacks"],
-                partial(state.load_run_state, run, self._saved),
+                partial(state.load_run_state, state=self._saved),
             )
 
     def check(self) -> None:

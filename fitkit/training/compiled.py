@@ -73,6 +73,8 @@ class Compiled:
                 "be combined with accumulate, clip_grad_norm or precision='fp16'."
             )
         self.scaler = torch.amp.GradScaler(self.device.type) if options.precision == "fp16" else None
+        are_named = all(isinstance(metric, str) for metric in self.metrics.values())
+        self.calls_only_the_module = are_named and options.augment is None
         self.first_settings: dict[str, Any] = {}
         self.epochs_trained = 0
 

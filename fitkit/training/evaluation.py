@@ -48,9 +48,9 @@ class Evaluation:
         self._may_merge = compiled.loss.is_torch and most_batches in (None, source.steps)
         self._batches, self._repeats = source, repeats
 
-    def __call__(self, keep_generators: bool) -> dict[str, float]:
+    def __call__(self, keep_generators: bool, is_undisturbed: bool = False) -> dict[str, float]:
         with self.modes.evaluating(), torch.no_grad():
-            if self.compute.refresh():
+            if not (is_undisturbed and self.compute.is_safe) and self.compute.refresh():
                 is_safe = self.compute.is_safe and self._may_merge
                 self._batches = (
                     merged_if_safe(self.source, self._forward, self.modes.module) if is_safe else self.source

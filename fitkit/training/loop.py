@@ -50,6 +50,9 @@ class Run:
         if plan.eval_train:
             self.train_evaluation = self._evaluation(plan.train, with_metrics=False, most_batches=plan.steps)
 
+        # With no code of the user's between the epochs, nothing needs to be checked for changes.
+        self._is_left_alone = hooks.only_watch and plan.reads_only_arrays and compiled.calls_only_the_module
+
         self.epoch = 0  # completed epochs
         self.batch = 0  # completed batches of the epoch under way
         self.logs: Logs = {}
@@ -61,7 +64,7 @@ class Run:
         self.weights_kept: str | None = None
         self.remarks: list[str] = []
         self.announced: set[str] = set()  # names that a callback will log, though not in every epoch
-        self.resume: Callable[[], None] | None = None
+        self.resume: Callable[[Run], None] | None = None
         self.saved_callbacks: dict[str, Any] = {}
         self.identity: dict[str, Any] = {}
         self.checkpoint_folder: Path | None = None
@@ -95,28 +98,31 @@ class Run:
         self.modes.train()
         _call(self.hooks.of("on_train_begin"), {})
         if self.resume:
-            self.resume()
+            self.resume(self)
         _call(self.hooks.of("started"))
 
     def _epoch(self, epoch: int) -> None:
         hooks = self.hooks
         self.model.epoch = epoch
+        is_undisturbed = self._is_left_alone and self.step.is_pure
         if not self.batch:  # otherwise a resume has landed inside this epoch
-            self.modes.train()
             self.tally.reset()
             self.logs = {}
-            _call(hooks.epoch_begin, epoch, self.logs)
-            self.epoch_settings = self.compiled.settings.current()
-        self.guard.save(self.modes.layers.values())
+            if not is_undisturbed:
+                self.modes.train()
+                _call(hooks.epoch_begin, epoch, self.logs)
+                self.epoch_settings = self.compiled.settings.current()
+        if not is_undisturbed:
+            self.step.refresh()
+        self.guard.save(self.modes.layers.values(), is_undisturbed)
 
-        self.step.refresh()
         with self.step.threads_for(self.plan.train):
             self._train()
-        logs = self._training_logs(epoch)
-        share_buffers(self.compiled.module, self.ranks)
-        _call(hooks.before_validation)
-        if self.plan.validates(epoch):
-            logs |= self._validation_logs()
+            logs = self._training_logs(epoch)
+            share_buffers(self.compiled.module, self.ranks)
+            _call(hooks.before_validation)
+            if self.plan.validates(epoch):
+                logs |= self._validation_logs(is_undisturbed)
 
         _call(hooks.loggers, epoch, logs)
         if self.ranks.size > 1:
@@ -154,7 +160,8 @@ class Run:
                 if has_batch_hooks and self.model.stop_training:
                     break
         self.feed.end_epoch()
-        step.hand_over_gradients()
+        if not self._is_left_alone:
+            step.hand_over_gradients()
 
     def _parts(self) -> Iterator[Part]:
         batches, options = self.feed.epoch(), self.compiled.options
@@ -194,12 +201,12 @@ class Run:
         self.batch_logs.clear()
         return logs | from_batch_hooks | self.logs
 
-    def _validation_logs(self) -> Logs:
+    def _validation_logs(self, is_undisturbed: bool) -> Logs:
         logs = {}
         if self.train_evaluation:
-            logs["train_eval_loss"] = self.train_evaluation(keep_generators=True)["loss"]
+            logs["train_eval_loss"] = self.train_evaluation(True, is_undisturbed)["loss"]
         if self.validation:
-            logs |= {f"val_{name}": value for name, value in self.validation(keep_generators=True).items()}
+            logs |= {f"val_{name}": value for name, value in self.validation(True, is_undisturbed).items()}
         return logs
 
     def _note_failure(self, error: BaseException) -> None:

@@ -11,6 +11,7 @@ from fitkit import private
 from fitkit.checks import whole_number
 from fitkit.data.arrays import ArraySource, Table
 from fitkit.data.batch import as_batch
+from fitkit.data.loaders import LoaderSource
 from fitkit.data.reader import Reader
 from fitkit.data.sources import Batching, Source, array_source, check_repeatable, is_one_shot, open_source
 from fitkit.data.split import check_splittable, split_rows
@@ -74,6 +75,7 @@ class Plan:
             self.train = open_source(train, reader, for_training)
             self.val = None if val is None else open_source(val, reader, in_order)
             _check_alike(self.train, self.val, compiled.module)
+        self.reads_only_arrays = not any(isinstance(each, LoaderSource) for each in (self.train, self.val))
         self.steps = self.steps_per_epoch or self.train.steps
         if len(set(self.ranks.gather((self.train.rows, self.val and self.val.rows)))) > 1:
             raise ValueError(

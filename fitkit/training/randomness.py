@@ -1,5 +1,6 @@
 """The global random generators of torch, NumPy and Python, taken together."""
 
+import hashlib
 import random
 import threading
 from collections.abc import Iterator
@@ -61,4 +62,4 @@ class Generators:
 
 
 def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest(), "big")

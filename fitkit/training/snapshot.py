@@ -46,12 +46,16 @@ class FiniteGuard:
         self._tables: list[dict[str, Tensor | None]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._are_same = False
 
-    def save(self, layers: Iterable[nn.Module]) -> None:
-        self._tables = [table for layer in layers for table in private.members(layer)[:2] if table]
+    def save(self, layers: Iterable[nn.Module], are_same: bool) -> None:
+        """`are_same` promises that the module holds the tensors that it held last time, and will keep them."""
+        self._are_same = are_same
+        if not are_same:
+            self._tables = [table for layer in layers for table in private.members(layer)[:2] if table]
         live = self._changeable()
         with torch.no_grad():
-            if len(live) != len(self._live) or any(a is not b for a, b in zip(live, self._live, strict=True)):
+            if list(map(id, live)) != list(map(id, self._live)):
                 self._live, self._copies = live, [tensor.clone() for tensor in live]
                 self._names = {id(tensor): name for name, tensor in tensors_of(self.module).items()}
             elif live:
@@ -72,6 +76,8 @@ class FiniteGuard:
         restore_snapshot(self.module, {self._names[id(tensor)]: copy for tensor, copy in pairs})
 
     def _changeable(self) -> list[Tensor]:
+        if self._are_same:
+            return self._live
         return [
             tensor
             for table in self._tables

@@ -60,6 +60,11 @@ class Step:
         if self._shared:
             self._shared.refresh()
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether, as of the last `refresh`, a step runs none of the user's code but a pure forward pass."""
+        return self._shortcut.is_safe and self.fused.is_safe
+
     def threads_for(self, source: Source) -> AbstractContextManager[None]:
         return one_thread() if self._shortcut.is_safe and is_tiny(self._bytes, source) else nullcontext()
 
@@ -106,7 +111,7 @@ class Step:
             self.scaler.update()
         elif self.compiled.needs_closure:
             self.optimizer.step(self._closure(batch, result))
-        elif not self.fused.step():
+        elif not self.fused.step(self._lent if self._bytes < LARGE_BYTES else None):
             self.optimizer.step()
         if caps := self.rules.get("max_weight_norm"):
             self._cap_norms(caps)
@@ -115,6 +120,7 @@ class Step:
             flush_subnormals(self.optimizer)
 
     def finish(self) -> None:
+        del self._shortcut  # it refers back to this step, so its memory would wait for the garbage collector
         if self.updates >= FLUSH_EVERY and self.options.fast:
             flush_subnormals(self.optimizer)
 

@@ -19,6 +19,8 @@ class FusedUpdate:
         self.optimizer = optimizer
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
         self.is_safe = False
+        self._gradients: object = None
+        self._calls: list[tuple[Kernel, list[Any]]] = []
         self._held: list[Any] = []  # so that no other object can take one of their ids
         self._prepared_as: list[Any] = []
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
@@ -35,21 +37,28 @@ class FusedUpdate:
         if self._fingerprint(self._parts()) != self._prepared_as:
             self._prepared_for = None
 
-    def step(self) -> bool:
-        """Update the parameters, or return False where `optimizer.step` has to."""
+    def step(self, gradients: object = None) -> bool:
+        """Update the parameters, or return False where `optimizer.step` has to.
+
+        While `gradients` is the same object, each `.grad` is known to be the same tensor as last time.
+        """
         if not self.is_safe:
             return False
-        which = tuple([parameter.grad is None for parameter in self._parameters])
-        if type(self.optimizer) is SGD:
-            which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
-        if which != self._prepared_for and not self._prepare(which):
-            return False
+        is_sgd = type(self.optimizer) is SGD
+        if gradients is None or gradients is not self._gradients or is_sgd or self._prepared_for is None:
+            which = tuple([parameter.grad is None for parameter in self._parameters])
+            if is_sgd:
+                which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
+            if which != self._prepared_for and not self._prepare(which):
+                return False
+            self._calls = [(kernel, [parameter.grad for parameter in each]) for kernel, each in self._kernels]
         private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
         try:
-            for kernel, parameters in self._kernels:
-                kernel([parameter.grad for parameter in parameters])  # type: ignore[misc]
+            for kernel, tensors in self._calls:
+                kernel(tensors)
         finally:
             private.set_grad_enabled(True)
+        self._gradients, self._calls = gradients, self._calls if gradients else []
         return True
 
     def _prepare(self, which: tuple[bool, ...]) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fitkit import private
+from fitkit.data.batch import leaves
 
 aten = torch.ops.aten
 _LITERALS = (
@@ -165,25 +166,30 @@ class Recorder(private.DispatchMode):
         self, result: Any, expression: str, reads: set[str], is_removable: bool, in_place: bool = False
     ) -> None:
         results: list[str] = []
-
-        def target(value: Any) -> str:
-            if isinstance(value, tuple | list):
-                return f"[{', '.join(map(target, value))}]"
-            if value is None:
-                return "_"
-            if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
-                raise Unrecordable
-            if self._names.get(value) in reads or (in_place and self._is_fixed(value)):
-                return "_"
-            results.append(name := f"v{len(self._lines)}_{len(results)}")
-            self._names[value] = name
-            self.bytes_made += 0 if is_removable else value.nbytes
-            self.devices |= {value.device.type} if value.numel() > 1 else set()
-            return name
-
-        targets = target(result)
+        targets = self._name(result, results, reads, in_place)
+        if not is_removable:
+            self.bytes_made += sum(leaf.nbytes for leaf in leaves(result))
         source = f"{targets} = {expression}" if results else expression
         self._lines.append(Line(results, source, reads, is_removable))
+
+    def _name(self, value: Any, results: list[str], reads: set[str], in_place: bool) -> str:
+        """The left side of an assignment, with a new name in `results` for each new tensor."""
+        if isinstance(value, tuple | list):
+            return f"[{', '.join(self._name(item, results, reads, in_place) for item in value)}]"
+        if value is None:
+            return "_"
+        if (
+            type(value) not in (Tensor, torch.nn.Parameter)
+            or value.layout != torch.strided
+            or value.is_nested
+        ):
+            raise Unrecordable
+        if self._names.get(value) in reads or (in_place and self._is_fixed(value)):
+            return "_"
+        results.append(name := f"v{len(self._lines)}_{len(results)}")
+        self._names[value] = name
+        self.devices |= {value.device.type} if value.numel() > 1 else set()
+        return name
 
     def _render(self, value: Any, reads: set[str]) -> str:
         if isinstance(value, Tensor):
