@@ -48,12 +48,7 @@ def with_fitkit(work: Workload, own_class_and_loader: bool = False) -> Fit:
 def by_hand(work: Workload) -> Fit:
     net = work.network()
     return partial(
-        plain_fit,
-        net,
-        work.optimizer(net.parameters(), **work.options),
-        *loaders(work),
-        work.epochs,
-        work.device,
+        plain_fit, net, work.optimizer(net.parameters(), **work.options), *loaders(work), work.epochs, work.device
     )
 
 
@@ -90,16 +85,12 @@ def with_keras(work: Workload, backend: str) -> Fit:
         "flatten": keras.layers.Flatten,
     }
     train, val = ((X.movedim(1, -1).contiguous().numpy(), y.numpy()) for X, y in (work.train, work.val))
-    model = keras.Sequential(
-        [keras.Input(train[0].shape[1:]), *(kinds[kind](*sizes) for kind, *sizes in work.layers)]
-    )
+    model = keras.Sequential([keras.Input(train[0].shape[1:]), *(kinds[kind](*sizes) for kind, *sizes in work.layers)])
     if work.optimizer is torch.optim.Adam:
         optimizer = keras.optimizers.Adam(work.options["lr"])
     else:
         optimizer = keras.optimizers.SGD(work.options["lr"], work.options["momentum"])
-    model.compile(
-        optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
-    )
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     options = {"batch_size": work.batch_size, "epochs": work.epochs, "validation_data": val, "verbose": 0}
     return lambda: model.fit(*train, **options).history["val_accuracy"][-1]
 
@@ -116,13 +107,8 @@ def with_lightning(work: Workload) -> Fit:
 
         def step(self, batch: Any, prefix: str) -> torch.Tensor:
             output = self.net(batch[0])
-            loss, accuracy = (
-                functional.cross_entropy(output, batch[1]),
-                (output.argmax(1) == batch[1]).float().mean(),
-            )
-            self.log_dict(
-                {f"{prefix}loss": loss, f"{prefix}accuracy": accuracy}, on_step=False, on_epoch=True
-            )
+            loss, accuracy = (functional.cross_entropy(output, batch[1]), (output.argmax(1) == batch[1]).float().mean())
+            self.log_dict({f"{prefix}loss": loss, f"{prefix}accuracy": accuracy}, on_step=False, on_epoch=True)
             return loss
 
         def training_step(self, batch: Any) -> torch.Tensor:
@@ -134,9 +120,7 @@ def with_lightning(work: Workload) -> Fit:
         def configure_optimizers(self) -> Any:
             return work.optimizer(self.parameters(), **work.options)
 
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(
         max_epochs=work.epochs, accelerator=work.device, devices=1, num_sanity_val_steps=0, **quiet
     )
@@ -174,9 +158,7 @@ def with_poutyne(work: Workload) -> Fit:
 
     net = work.network()
     optimizer = work.optimizer(net.parameters(), **work.options)
-    model = poutyne.Model(
-        net, optimizer, "cross_entropy", batch_metrics=["accuracy"], device=torch.device(work.device)
-    )
+    model = poutyne.Model(net, optimizer, "cross_entropy", batch_metrics=["accuracy"], device=torch.device(work.device))
     return lambda: model.fit_generator(*loaders(work), epochs=work.epochs, verbose=False)[-1]["val_acc"] / 100
 
 
@@ -186,11 +168,7 @@ def with_ignite(work: Workload) -> Fit:
     net, (train, val) = work.network(), loaders(work)
     optimizer, criterion = work.optimizer(net.parameters(), **work.options), nn.CrossEntropyLoss()
     trainer = engine.create_supervised_trainer(
-        net,
-        optimizer,
-        criterion,
-        work.device,
-        output_transform=lambda x, y, output, loss: (output, y, loss.item()),
+        net, optimizer, criterion, work.device, output_transform=lambda x, y, output, loss: (output, y, loss.item())
     )
     metrics.Accuracy(lambda step: step[:2]).attach(trainer, "accuracy")
     metrics.Average(lambda step: step[2]).attach(trainer, "loss")

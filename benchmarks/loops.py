@@ -12,9 +12,7 @@ def call(net: nn.Module, x: Any) -> torch.Tensor:
     return net(*x) if isinstance(x, tuple | list) else net(x)  # type: ignore[no-any-return]
 
 
-def plain_pass(
-    net: nn.Module, batches: Iterable[Any], device: str, optimizer: Any = None
-) -> tuple[float, float]:
+def plain_pass(net: nn.Module, batches: Iterable[Any], device: str, optimizer: Any = None) -> tuple[float, float]:
     """The loss and accuracy of one pass, as tutorials write it. It trains if given an optimizer."""
     net.train(optimizer is not None)
     total = correct = rows = 0.0
@@ -55,9 +53,7 @@ def tuned_pass(
     return total.item() / len(y), correct.item() / len(y)
 
 
-def plain_fit(
-    net: nn.Module, optimizer: Any, train: Any, val: Any, epochs: int, device: str = "cpu"
-) -> float:
+def plain_fit(net: nn.Module, optimizer: Any, train: Any, val: Any, epochs: int, device: str = "cpu") -> float:
     for _ in range(epochs):
         plain_pass(net, train, device, optimizer)
         _, accuracy = plain_pass(net, val, device)

@@ -19,9 +19,7 @@ def wide() -> nn.Module:
 
 def convolutional() -> nn.Module:
     blocks = [
-        nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)
-        )
+        nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
         for inputs, outputs in ((3, 32), (32, 64))
     ]
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 4))
@@ -38,6 +36,18 @@ class Residual(nn.Module):
         for block in self.blocks:
             x = x + functional.gelu(block(x))
         return self.last(x)
+
+
+class Elementwise(nn.Module):
+    """Long chains of cheap operators, which a compiler can fuse."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(30, 512), nn.Linear(512, 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        return self.last((3 * x + 1).clamp(-2, 2) * (x * x + 0.5).rsqrt() - 0.1 * (2 * x - 1).abs())
 
 
 class Counting(nn.Module):

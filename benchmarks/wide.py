@@ -47,17 +47,13 @@ def compiled(net: nn.Module, **extra: Any) -> fitkit.Model:
     return fitkit.Model(net, "cpu").compile(**{"loss": "cross_entropy", "metrics": ["accuracy"], **extra})
 
 
-def fits(
-    name: str, build: Any, data: Any, size: int, epochs: int, ours: Any = None, theirs: Any = None
-) -> Case:
+def fits(name: str, build: Any, data: Any, size: int, epochs: int, ours: Any = None, theirs: Any = None) -> Case:
     val = data[0][: len(data[1]) // 5], data[1][: len(data[1]) // 5]
 
     def by_hand() -> None:
         net = build()
         # Nobody puts a full batch through a DataLoader.
-        train = theirs or (
-            [data] if size >= len(data[1]) else DataLoader(TensorDataset(*data), size, shuffle=True)
-        )
+        train = theirs or ([data] if size >= len(data[1]) else DataLoader(TensorDataset(*data), size, shuffle=True))
         plain_fit(net, torch.optim.Adam(net.parameters()), train, sliced(val, size), epochs)
 
     return (
@@ -85,9 +81,7 @@ def networks_and_data() -> Iterator[Case]:
     yield fits("CNN with BatchNorm", networks.convolutional, table(3000, 3, 32, 32), 64, 1)
     yield fits("wide layers", networks.wide, table(4000, 30), 256, 2)
     dataset, batches = Jittered(*small), sliced(small, 32)
-    yield fits(
-        "Dataset with transforms", networks.tabular, small, 32, 3, dataset, DataLoader(dataset, 32, True)
-    )
+    yield fits("Dataset with transforms", networks.tabular, small, 32, 3, dataset, DataLoader(dataset, 32, True))
     yield fits("list of batches", networks.tabular, small, 32, 4, batches, batches)
     frame = pandas.DataFrame(small[0].double().numpy()), pandas.Series(small[1].numpy())
     yield fits("pandas, float64", networks.tabular, small, 32, 4, frame)
@@ -105,17 +99,9 @@ def inference() -> Iterator[Case]:
         model = compiled(net.eval())
         by_hand = torch.no_grad()(lambda net=net, X=data[0]: torch.cat([net(x) for x in X.split(1024)]))
         yield f"predict: {name}", by_hand, partial(model.predict, data[0])
-        yield (
-            f"evaluate: {name}",
-            partial(plain_pass, net, sliced(data, 1024), "cpu"),
-            partial(model.evaluate, data),
-        )
+        yield (f"evaluate: {name}", partial(plain_pass, net, sliced(data, 1024), "cpu"), partial(model.evaluate, data))
     net, loader = networks.tabular(), DataLoader(Jittered(*table(10_000, 30)), 64)
-    yield (
-        "evaluate: DataLoader",
-        partial(plain_pass, net, loader, "cpu"),
-        partial(compiled(net).evaluate, loader),
-    )
+    yield ("evaluate: DataLoader", partial(plain_pass, net, loader, "cpu"), partial(compiled(net).evaluate, loader))
 
 
 def features() -> Iterator[Case]:
@@ -163,9 +149,7 @@ def comparison() -> Iterator[Case]:
 
     work = wine({})
     vary = {"dropout": [0.3, 0.5], "weight_decay": [0.1]}
-    ours = partial(
-        fitkit.compare, lambda: compiled(work.network(), **work.options), work.train, work.val, vary
-    )
+    ours = partial(fitkit.compare, lambda: compiled(work.network(), **work.options), work.train, work.val, vary)
     yield (
         "compare: 5 seeds of 4 wine variants",
         lambda: [by_hand(work)() for _ in range(20)],
@@ -186,6 +170,4 @@ for cases in (networks_and_data, inference, features, comparison):
         if not options.only or any(part in name for part in options.only):
             pairs = [(timed(reference)[0], timed(ours)[0]) for _ in range(options.rounds)]
             theirs, mine = map(median, zip(*pairs, strict=True))
-            print(
-                f"| {name} | {theirs:.3g} | {mine:.3g} | {median(a / b for a, b in pairs):.2f} |", flush=True
-            )
+            print(f"| {name} | {theirs:.3g} | {mine:.3g} | {median(a / b for a, b in pairs):.2f} |", flush=True)

@@ -37,9 +37,7 @@ def wine(folders: dict[str, Path | None]) -> Workload:
     from sklearn.datasets import load_wine
     from sklearn.model_selection import train_test_split
 
-    X, X_val, y, y_val = map(
-        torch.tensor, train_test_split(*load_wine(return_X_y=True), test_size=36, random_state=0)
-    )
+    X, X_val, y, y_val = map(torch.tensor, train_test_split(*load_wine(return_X_y=True), test_size=36, random_state=0))
     X, X_val = (((part - X.mean(0)) / X.std(0)).float() for part in (X, X_val))
     layers = [
         ("dense", 13, 10),
@@ -50,9 +48,7 @@ def wine(folders: dict[str, Path | None]) -> Workload:
         ("dropout", 0.1),
         ("dense", 10, 3),
     ]
-    return Workload(
-        layers, (X, y), (X_val, y_val), 16, 200, torch.optim.Adam, {"lr": 1e-3, "weight_decay": 0.01}
-    )
+    return Workload(layers, (X, y), (X_val, y_val), 16, 200, torch.optim.Adam, {"lr": 1e-3, "weight_decay": 0.01})
 
 
 def mlp(folders: dict[str, Path | None]) -> Workload:
@@ -68,9 +64,7 @@ def cnn(folders: dict[str, Path | None]) -> Workload:
     layers = [("conv", 1, 16), ("relu",), ("pool",), ("conv", 16, 32), ("relu",), ("pool",), ("flatten",)]
     layers += [("dense", 32 * 7 * 7, 128), ("relu",), ("dropout", 0.5), ("dense", 128, 10)]
     train, val = (X[:12_800], y[:12_800]), (X[12_800:15_360], y[12_800:15_360])
-    return Workload(
-        layers, train, val, 64, 2, torch.optim.SGD, {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-4}
-    )
+    return Workload(layers, train, val, 64, 2, torch.optim.SGD, {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-4})
 
 
 WORKLOADS = {"wine": wine, "mlp": mlp, "cnn": cnn}

@@ -36,18 +36,12 @@ def made_up_reviews() -> list[dict[str, str]]:
     ]
 
 
-rows = (
-    list(csv.DictReader(options.data.read_text("utf-8-sig").splitlines(True)))
-    if options.data
-    else made_up_reviews()
-)
+rows = list(csv.DictReader(options.data.read_text("utf-8-sig").splitlines(True))) if options.data else made_up_reviews()
 classes = sorted({row["label"] for row in rows})
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 items = [{**tokenizer(row["text"], truncation=True), "labels": classes.index(row["label"])} for row in rows]
 groups = None if options.data else [row["group"] for row in rows]
-(train_items, _), (val_items, _) = fitkit.split(
-    (items, [item["labels"] for item in items]), 0.25, groups=groups
-)
+(train_items, _), (val_items, _) = fitkit.split((items, [item["labels"] for item in items]), 0.25, groups=groups)
 pad = DataCollatorWithPadding(tokenizer)
 train = DataLoader(train_items, batch_size=16, shuffle=True, collate_fn=pad)
 val = DataLoader(val_items, batch_size=64, collate_fn=pad)

@@ -53,9 +53,7 @@ def compare(
         ```
     """
     if val is None:
-        raise ValueError(
-            "compare judges by validation loss, so it needs val: data, or a fraction such as 0.2."
-        )
+        raise ValueError("compare judges by validation loss, so it needs val: data, or a fraction such as 0.2.")
     if "seed" in fit_options:
         raise TypeError("compare sets the seed of each fit itself. Use seeds=5 or seeds=[0, 1, 2].")
     chosen = list(seeds) if isinstance(seeds, Iterable) else list(range(whole_number("seeds", seeds)))
@@ -87,11 +85,7 @@ def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     variants: dict[str, dict[str, Any]] = {BASELINE: {}}
     for name, values in vary.items():
         check_name(name)
-        listed = (
-            list(values)
-            if isinstance(values, Iterable) and not isinstance(values, Mapping | str)
-            else [values]
-        )
+        listed = list(values) if isinstance(values, Iterable) and not isinstance(values, Mapping | str) else [values]
         labels = [f"{name}={value}" for value in listed]
         if not labels or len(set(labels)) < len(labels):
             raise ValueError(f"vary must give {name} one or more different values, got {values!r}.")
@@ -108,9 +102,7 @@ def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
             )
         for name, course in callback.settings.items() if isinstance(callback, Schedule) else ():
             if name in vary and (not isinstance(course, Mapping) or 1 in course):
-                raise ValueError(
-                    f"Both vary and a Schedule would set {name} from the start. Keep one of them."
-                )
+                raise ValueError(f"Both vary and a Schedule would set {name} from the start. Keep one of them.")
 
 
 def _check_build(build: Callable[[], Model], variants: Mapping[str, dict[str, Any]]) -> None:
@@ -136,9 +128,7 @@ def _built(build: Callable[[], Model], seed: int) -> Model:
     with Generators(choose_device(torch.nn.Identity(), "auto")).seeded(derive_seed(seed, 0)):
         model = build()
     if not isinstance(model, Model) or model.optimizer is None:
-        raise TypeError(
-            f"build must return a compiled Model, as fitkit.Model(net).compile(...) does; got {model!r}."
-        )
+        raise TypeError(f"build must return a compiled Model, as fitkit.Model(net).compile(...) does; got {model!r}.")
     return model
 
 

@@ -30,16 +30,12 @@ class Diagnosis:
     __repr__ = __str__
 
 
-def diagnose(
-    train: Points, val: Points, epochs: int, stop_reason: str | None, is_comparable: bool
-) -> Diagnosis:
+def diagnose(train: Points, val: Points, epochs: int, stop_reason: str | None, is_comparable: bool) -> Diagnosis:
     """`is_comparable` says that training loss was measured as validation loss is, without dropout."""
     if divergence := _divergence(train, val, epochs, stop_reason):
         return Diagnosis("diverged", f"Diverged: {divergence}. Try a learning rate ten times smaller.")
     if not val:
-        return Diagnosis(
-            "unclear", "Unclear: there is no validation loss to judge by. Try fit(train, val=0.2)."
-        )
+        return Diagnosis("unclear", "Unclear: there is no validation loss to judge by. Try fit(train, val=0.2).")
     if len(val) < FEWEST_VALIDATIONS:
         found = f"{len(val)} validations are too few to show a trend, which takes {FEWEST_VALIDATIONS}"
         return Diagnosis("unclear", f"Unclear: {found}. Try more epochs.")
@@ -62,7 +58,7 @@ def diagnose(
         return Diagnosis(
             "overfitting",
             f"Overfitting after epoch {best_epoch}: {rise}, while training loss fell from "
-            f"{since_best[0]:.4g} to {since_best[-1]:.4g}; {1 - best_epoch / epochs:.0%} of the epochs "
+            f"{since_best[0]:.4g} to {since_best[-1]:.4g}; {100 * (epochs - best_epoch) // epochs}% of the epochs "
             f"came after the best. Try {advice}.",
         )
 
@@ -76,9 +72,7 @@ def diagnose(
     if doubt > 5 * material or abs(fall) > 2 * material:
         found = f"validation loss jumps by about {noise:.2g} between epochs, which hides any trend"
         return Diagnosis("unclear", f"Unclear: {found}. Try more validation rows.")
-    return Diagnosis(
-        "plateau", f"Levelled off: validation loss went {span}{_next_step(train, last, is_comparable)}."
-    )
+    return Diagnosis("plateau", f"Levelled off: validation loss went {span}{_next_step(train, last, is_comparable)}.")
 
 
 def _divergence(train: Points, val: Points, epochs: int, stop_reason: str | None) -> str | None:

@@ -17,9 +17,7 @@ def first_width(module: nn.Module) -> int | None:
 
 def last_width(module: nn.Module) -> int | None:
     """The outputs of the last dense or convolutional layer to be defined."""
-    widths = [
-        vars(layer).get("out_features") or vars(layer).get("out_channels") for layer in module.modules()
-    ]
+    widths = [vars(layer).get("out_features") or vars(layer).get("out_channels") for layer in module.modules()]
     return next((width for width in reversed(widths) if isinstance(width, int)), None)
 
 

@@ -110,12 +110,7 @@ class Loss:
             return count_rows(batch) if weight is None else weight.sum()
         is_uneven = self.task.has_ignored or (family == "classes" and self._class_weights() is not None)
         items = target.numel()
-        if (
-            family == "classes"
-            and target.is_floating_point()
-            and not self.task.has_ignored
-            and target.ndim > 1
-        ):
+        if family == "classes" and target.is_floating_point() and not self.task.has_ignored and target.ndim > 1:
             items //= target.shape[1]  # probabilities, or one column of labels
             is_uneven &= target.shape[1] == 1
         if is_uneven:

@@ -52,14 +52,7 @@ class LrSearch:
 
 
 def search_lr(
-    model: Any,
-    compiled: Compiled,
-    reader: Reader,
-    train: Any,
-    start: float,
-    end: float,
-    steps: int,
-    options: Any,
+    model: Any, compiled: Compiled, reader: Reader, train: Any, start: float, end: float, steps: int, options: Any
 ) -> LrSearch:
     """A fit with one update in each epoch and a rising rate, undone afterwards."""
     if number("start", start, positive=True) >= number("end", end, positive=True):
@@ -78,10 +71,7 @@ def search_lr(
     plan.open(compiled, reader, train, None)
     module = compiled.module
     before = copy.deepcopy(state.model_state(module, compiled, compiled.loss.task, {}))
-    buffers, gradients = (
-        take_snapshot(module),
-        {parameter: parameter.grad for parameter in module.parameters()},
-    )
+    buffers, gradients = (take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()})
     try:
         with Generators(compiled.device, plan.train.generator).kept(), suppress(FloatingPointError):
             Run(model, compiled, plan, hooks).fit()

@@ -28,9 +28,7 @@ def name_metrics(metrics: Any, task: Task) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, metric in pairs:
         if not isinstance(name, str) or name in named or name in ("loss", "penalty", "grad_norm", "epoch"):
-            raise ValueError(
-                f"The metric name {name!r} is taken. Name it yourself: metrics={{'name': metric}}."
-            )
+            raise ValueError(f"The metric name {name!r} is taken. Name it yourself: metrics={{'name': metric}}.")
         if isinstance(metric, str):
             one_of("A metric given by name", metric := metric.lower(), NAMED)
             if NAMED[metric].needs_classes and task.family == "values" and task.outputs is None:
@@ -168,6 +166,4 @@ def _flattened(name: str, value: Any) -> dict[str, float]:
     if isinstance(value, Tensor) and value.numel() == 1:
         return {name: float(value)}
     parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {
-        column: number for key, part in parts for column, number in _flattened(f"{name}/{key}", part).items()
-    }
+    return {column: number for key, part in parts for column, number in _flattened(f"{name}/{key}", part).items()}

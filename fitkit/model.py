@@ -217,9 +217,7 @@ class Model:
         """Probabilities, in the shape of the outputs."""
         return self._predict(x, batch_size, check_finite, Task.probabilities)
 
-    def predict_classes(
-        self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True
-    ) -> Any:
+    def predict_classes(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
         """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
         return self._predict(x, batch_size, check_finite, Task.classes)
 
@@ -264,9 +262,7 @@ class Model:
     def save(self, path: files.PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
-            files.write_state(
-                path, "model", state.model_state(self.module, self._compiled, self._task, self._headings)
-            )
+            files.write_state(path, "model", state.model_state(self.module, self._compiled, self._task, self._headings))
 
     def load(self, path: files.PathLike) -> "Model":
         """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
@@ -279,17 +275,13 @@ class Model:
             self._task = Task(**saved["task"])
         return self
 
-    def _predict(
-        self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[Task, Tensor], Tensor]
-    ) -> Any:
+    def _predict(self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[Task, Tensor], Tensor]) -> Any:
         check_keeps_order(x)
         options = self._compiled.options if self._compiled else Options()
         task = self._task or Task("custom")
         task.width = last_width(self.module)
         inputs = as_inputs(x)
-        source = open_source(
-            inputs, self._reader(check_finite, None), Batching(batch_size, fast=options.fast)
-        )
+        source = open_source(inputs, self._reader(check_finite, None), Batching(batch_size, fast=options.fast))
         with Generators(self.device, source.generator).kept() if self._is_fitting else nullcontext():
             outputs = predict(self.module, self.device, options, source, partial(read, task))
         return like_inputs(outputs, inputs)
@@ -309,6 +301,4 @@ class Model:
 
     def _check_idle(self, action: str) -> None:
         if self._is_fitting:
-            raise ValueError(
-                f"{action} cannot be called during a fit. To change a setting, use model.set(...)."
-            )
+            raise ValueError(f"{action} cannot be called during a fit. To change a setting, use model.set(...).")

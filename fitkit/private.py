@@ -54,9 +54,7 @@ def is_in_place(operator: Any) -> bool:
 
 
 def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        formal.name: value for formal, value in zip(operator._schema.arguments, args, strict=False)
-    } | kwargs
+    return {formal.name: value for formal, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
 def version(tensor: Tensor) -> int:

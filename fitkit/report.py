@@ -42,9 +42,7 @@ class Report:
 
     def __init__(self, outcomes: Mapping[str, Sequence[Outcome]]) -> None:
         self.histories = {name: [outcome.history for outcome in each] for name, each in outcomes.items()}
-        self.diverged = {
-            name: sum(outcome.has_diverged for outcome in each) for name, each in outcomes.items()
-        }
+        self.diverged = {name: sum(outcome.has_diverged for outcome in each) for name, each in outcomes.items()}
         self.rows = [_row(name, each, outcomes[BASELINE]) for name, each in outcomes.items()]
 
     def to_pandas(self) -> Any:
@@ -55,9 +53,7 @@ class Report:
         """Draw each variant's mean `val_loss` and `loss`, or `names`, with their spread over seeds."""
         from fitkit.display.plots import plot_spread
 
-        sound = {
-            name: [h for h in each if h.stop_reason != "diverged"] for name, each in self.histories.items()
-        }
+        sound = {name: [h for h in each if h.stop_reason != "diverged"] for name, each in self.histories.items()}
         usual = ("val_loss",) if ax is not None and np.size(ax) == 1 else ("val_loss", "loss")
         return plot_spread(sound, names or usual, path, ax)
 
@@ -78,9 +74,7 @@ class Report:
 
         seeds, cells = len(self.histories[BASELINE]), []
         for row in self.rows:
-            losses = [
-                format_value(None if math.isnan(row[n]) else row[n]) for n in ("train_loss", "val_loss")
-            ]
+            losses = [format_value(None if math.isnan(row[n]) else row[n]) for n in ("train_loss", "val_loss")]
             best = (
                 "-"
                 if math.isnan(row["best_epoch"])
@@ -89,18 +83,10 @@ class Report:
             change = "" if row["variant"] == BASELINE or math.isnan(row["change"]) else signed(row["change"])
             if change and math.isfinite(row["change_high"]):
                 change += f" ± {format_value(row['change_high'] - row['change'])}"
-            judged = (
-                [row["verdict"], "yes" if row["regularizes"] else "no"]
-                if row["variant"] != BASELINE
-                else ["", ""]
-            )
+            judged = [row["verdict"], "yes" if row["regularizes"] else "no"] if row["variant"] != BASELINE else ["", ""]
             cells.append([row["variant"], *losses, best, change, *judged])
-        notes = [
-            f"{name}: {count} of {seeds} fits diverged." for name, count in self.diverged.items() if count
-        ]
-        notes.append(
-            f"Means over {count_of(seeds, 'seed')}. The change in val_loss has a paired 95% interval."
-        )
+        notes = [f"{name}: {count} of {seeds} fits diverged." for name, count in self.diverged.items() if count]
+        notes.append(f"Means over {count_of(seeds, 'seed')}. The change in val_loss has a paired 95% interval.")
         notes.append("It covers seeds, not the choice of validation rows.")
         header = ["variant", "train_loss", "val_loss", "best at epoch", "change", "verdict", "regularizes"]
         return Table(header, cells, "\n".join(notes))
@@ -108,9 +94,7 @@ class Report:
 
 def _row(name: str, outcomes: Sequence[Outcome], baseline: Sequence[Outcome]) -> dict[str, Any]:
     def paired(loss: str) -> tuple[float, float, float]:
-        pairs = [
-            (getattr(mine, loss), getattr(base, loss)) for mine, base in zip(outcomes, baseline, strict=True)
-        ]
+        pairs = [(getattr(mine, loss), getattr(base, loss)) for mine, base in zip(outcomes, baseline, strict=True)]
         mean, margin = mean_and_margin([mine - base for mine, base in pairs])
         return mean, margin, ROUNDING * max(abs(value) for pair in pairs for value in pair) + 1e-8
 

@@ -85,9 +85,7 @@ def _auroc(scores: list[Tensor], labels: list[Tensor]) -> float:
     from torchmetrics.functional.classification import binary_auroc
 
     columns = zip(*(torch.cat([piece.cpu() for piece in part]).T for part in (scores, labels)), strict=True)
-    areas = [
-        float(binary_auroc(s, y.long(), validate_args=False)) for s, y in columns if 0 < y.sum() < len(y)
-    ]
+    areas = [float(binary_auroc(s, y.long(), validate_args=False)) for s, y in columns if 0 < y.sum() < len(y)]
     return sum(areas) / len(areas) if areas else math.nan
 
 

@@ -49,9 +49,7 @@ class GroupOption(Setting):
 
     def read(self, settings: "Settings") -> Values:
         groups = [(group, self._get(group)) for group in settings.optimizer.param_groups]
-        return {
-            settings.names[p]: value for group, value in groups if value is not None for p in group["params"]
-        }
+        return {settings.names[p]: value for group, value in groups if value is not None for p in group["params"]}
 
     def largest(self, settings: "Settings") -> float | None:
         values = [self._get(group) for group in settings.optimizer.param_groups]
@@ -66,9 +64,7 @@ class GroupOption(Setting):
             for value, indexes in places.items() if places else [(None, [])]:
                 groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
         if len(groups) > len(settings.optimizer.param_groups) and settings.fixed_groups_reason:
-            raise ValueError(
-                f"{self.key} cannot differ within a parameter group {settings.fixed_groups_reason}."
-            )
+            raise ValueError(f"{self.key} cannot differ within a parameter group {settings.fixed_groups_reason}.")
         settings.optimizer.param_groups[:] = [group for group, _ in groups]
         for group, value in groups:
             if value is None or value == self._get(group):
@@ -89,9 +85,7 @@ class GroupOption(Setting):
 class DropoutRate(Setting):
     below = 1.0
     keeps_ratios = False
-    refusal = (
-        "the module has no dropout layer, attention layer or stacked recurrent layer. Add nn.Dropout(0.0)"
-    )
+    refusal = "the module has no dropout layer, attention layer or stacked recurrent layer. Add nn.Dropout(0.0)"
 
     def read(self, settings: "Settings") -> Values:
         return {name: float(getattr(layer, key)) for name, (layer, key) in settings.dropouts.items()}
@@ -185,9 +179,7 @@ class Settings:
         """Give exempt parameters groups of their own now, which a running scheduler would not allow."""
         if self.exempt and (values := TABLE["weight_decay"].read(self)):
             for shift in (1, 0):
-                apart = {
-                    place: 0.0 if place in self.exempt else value + shift for place, value in values.items()
-                }
+                apart = {place: 0.0 if place in self.exempt else value + shift for place, value in values.items()}
                 TABLE["weight_decay"].write(self, apart)
 
     def borrow(self, name: str) -> None:
@@ -267,9 +259,7 @@ def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _part_of(group: dict[str, Any], indexes: list[int]) -> dict[str, Any]:
-    listed = {
-        key: [group[key][index] for index in indexes] for key in ("params", "param_names") if key in group
-    }
+    listed = {key: [group[key][index] for index in indexes] for key in ("params", "param_names") if key in group}
     return group | listed
 
 

@@ -11,10 +11,7 @@ import fitkit
 
 
 def train(folder, epochs=6, extra=()):
-    folder, fitted = (
-        Path(folder),
-        model(network(0.3, batch_norm=True), "sgd", momentum=0.9, lr=0.05, metrics=["f1"]),
-    )
+    folder, fitted = (Path(folder), model(network(0.3, batch_norm=True), "sgd", momentum=0.9, lr=0.05, metrics=["f1"]))
     callbacks = [
         fitkit.Checkpoint(folder / "run.pt", resume=True, every_steps=3),
         fitkit.CSVLogger(folder / "log.csv"),

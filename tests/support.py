@@ -17,9 +17,7 @@ ROOT = Path(__file__).parent.parent
 
 def network(dropout=None, batch_norm=False, inputs=5, outputs=3):
     torch.manual_seed(1)
-    extras = (
-        [nn.BatchNorm1d(8)] * batch_norm + [nn.ReLU()] + ([] if dropout is None else [nn.Dropout(dropout)])
-    )
+    extras = [nn.BatchNorm1d(8)] * batch_norm + [nn.ReLU()] + ([] if dropout is None else [nn.Dropout(dropout)])
     return nn.Sequential(nn.Linear(inputs, 8, bias=not batch_norm), *extras, nn.Linear(8, outputs))
 
 

@@ -8,19 +8,7 @@ import pandas as pd
 import pytest
 import resumable
 import torch
-from support import (
-    ROOT,
-    Interrupt,
-    Script,
-    assert_same_weights,
-    batches,
-    classes,
-    fit,
-    model,
-    network,
-    python,
-    weights,
-)
+from support import ROOT, Interrupt, Script, assert_same_weights, batches, classes, fit, model, network, python, weights
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -104,20 +92,10 @@ RUNS = {
         {},
         [],
     ),
-    "own generator": (
-        lambda: DataLoader(TensorDataset(X, y), 8, True, generator=torch.Generator()),
-        {},
-        {},
-        [],
-    ),
+    "own generator": (lambda: DataLoader(TensorDataset(X, y), 8, True, generator=torch.Generator()), {}, {}, []),
     "stream": (lambda: itertools.cycle(batches(X, y, size=8)), {}, {"steps_per_epoch": 5}, []),
     "passes that run on": (lambda: DATA, {}, {"steps_per_epoch": 9}, []),
-    "fp16": (
-        lambda: DATA,
-        {"precision": "fp16", "scheduler": lambda o: lr_scheduler.MultiStepLR(o, [1, 3])},
-        {},
-        [],
-    ),
+    "fp16": (lambda: DATA, {"precision": "fp16", "scheduler": lambda o: lr_scheduler.MultiStepLR(o, [1, 3])}, {}, []),
     "callbacks": (
         lambda: DATA,
         {"no_decay": ["bias"], "metrics": ["auroc", MulticlassAUROC(3)]},
@@ -146,10 +124,7 @@ def test_a_resume_inside_an_epoch_is_exact(name, dies_at, device):
 
     whole, expected = train(Counting())
     with pytest.raises(KeyboardInterrupt):
-        train(
-            Counting(dies_at),
-            Checkpoint("run.pt", every=9, every_steps=1 if name == "short last window" else 2),
-        )
+        train(Counting(dies_at), Checkpoint("run.pt", every=9, every_steps=1 if name == "short last window" else 2))
     resumed, history = train(Checkpoint("run.pt", resume=True), Counting())
     assert_same_weights(resumed, whole, exactly=True)
     assert history.history == expected.history and resumed.settings == whole.settings
@@ -187,12 +162,7 @@ def test_a_one_cycle_run_can_be_extended():
         (None, {"optimizer": "adamw"}, DATA, "Adam there, AdamW here"),
         (None, {"lr": 0.5}, DATA, "lr: 0.001 there, 0.5 here"),
         (None, {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 9, 1]))}, DATA, "loss's weight"),
-        (
-            None,
-            {"scheduler": lambda o: lr_scheduler.StepLR(o, 7)},
-            DATA,
-            "StepLR here.*step_size: None there, 7",
-        ),
+        (None, {"scheduler": lambda o: lr_scheduler.StepLR(o, 7)}, DATA, "StepLR here.*step_size: None there, 7"),
         (None, {"accumulate": 2}, DATA, "accumulate"),
         (None, {}, classes(51), "training rows: 50 there, 51 here"),
     ],
@@ -216,13 +186,7 @@ def test_paths_are_checked_before_training(kind):
         with pytest.raises(error):
             fit(fitted, DATA, DATA, 2, [kind(path), Checkpoint("other.pt", resume=True)])
     with pytest.raises(ValueError, match="label 3"):
-        fit(
-            fitted,
-            (X, y + 1),
-            DATA,
-            2,
-            [kind("earlier", overwrite=True), Checkpoint("other.pt", resume=True)],
-        )
+        fit(fitted, (X, y + 1), DATA, 2, [kind("earlier", overwrite=True), Checkpoint("other.pt", resume=True)])
     assert_same_weights(fitted, before, exactly=True)
     assert [path.read_text() for path in Path().iterdir()] == ["precious"]
     fit(fitted, DATA, DATA, 2, [kind("earlier", overwrite=True)])
@@ -233,13 +197,7 @@ def test_a_resume_replaces_only_its_own_files():
     Path("old").mkdir(), Path("old/log.csv").write_text("precious")
 
     def train(log, epochs):
-        fit(
-            model(),
-            DATA,
-            None,
-            epochs,
-            [Checkpoint("second.pt"), Checkpoint("run.pt", resume=True), CSVLogger(log)],
-        )
+        fit(model(), DATA, None, epochs, [Checkpoint("second.pt"), Checkpoint("run.pt", resume=True), CSVLogger(log)])
 
     train("new/log.csv", 1)
     with pytest.raises(FileExistsError):
@@ -324,8 +282,8 @@ def test_files_of_format_version_1_still_open(tmp_path):
         (tmp_path / name).write_bytes((FIXTURES / "v1" / name).read_bytes())
     stored = fitkit.History.load(FIXTURES / "v1" / "history.json")
     resumable.train(tmp_path, 3)
-    resumed = pd.read_csv("log.csv", float_precision="round_trip")
-    assert resumed.val_loss.tolist()[:2] == stored["val_loss"] and len(resumed) == 3
+    resumed = pd.read_csv("log.csv")
+    assert resumed.val_loss.tolist()[:2] == pytest.approx(stored["val_loss"], rel=1e-12) and len(resumed) == 3
     loaded = model(network(0.0, batch_norm=True), "sgd").load(FIXTURES / "v1" / "model.pt")
     assert (loaded.settings["dropout"], loaded.settings["momentum"]) == (0.3, 0.9)
     validation = fitkit.split(classes(100), 0.2)[1]

@@ -34,10 +34,7 @@ def test_one_cycle_steps_with_each_batch_and_keeps_momentum():
         (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.5), [0.8, 0.4, 0.2]),
         (lambda optimizer: (lr_scheduler.StepLR(optimizer, 1, 0.5), "step"), [0.8, 0.2, 0.05]),
         (lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.1, 0.5, 4), [0.1, 0.3, 0.5]),
-        (
-            lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0),
-            [0.8, 0.8, 0.4],
-        ),
+        (lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0), [0.8, 0.8, 0.4]),
     ],
 )
 def test_a_torch_scheduler_is_stepped_as_it_needs_in_every_fit(make, expected):
@@ -58,9 +55,7 @@ def test_a_torch_scheduler_is_stepped_as_it_needs_in_every_fit(make, expected):
 def test_reduce_lr_on_plateau_has_kerass_meaning(options, expected):
     fitted, reducer = model(lr=0.08), ReduceLROnPlateau(factor=0.5, patience=2, **options)
     history = fit(fitted, DATA, DATA, 8, [reducer, Script([1] * 8)])
-    assert (
-        history["lr"] == pytest.approx([value / 100 for value in expected]) and fitted.settings["lr"] == 0.08
-    )
+    assert history["lr"] == pytest.approx([value / 100 for value in expected]) and fitted.settings["lr"] == 0.08
 
 
 @pytest.mark.parametrize(
@@ -122,10 +117,7 @@ def test_mixed_precision_matches_autocast_by_hand(precision, dtype, device):
     fitted.compile("sgd", "cross_entropy", lr=0.1, precision=precision, clip_grad_norm=0.5, metrics=["auroc"])
     fit(fitted, DATA, DATA, epochs=3, batch_size=10, shuffle=False)
     net = network().to(device)
-    optimizer, scaler = (
-        optim.SGD(net.parameters(), 0.1),
-        torch.amp.GradScaler(device, enabled=precision == "fp16"),
-    )
+    optimizer, scaler = (optim.SGD(net.parameters(), 0.1), torch.amp.GradScaler(device, enabled=precision == "fp16"))
     for x, target in batches(X.to(device), y.to(device), size=10) * 3:
         optimizer.zero_grad()
         with torch.autocast(device, dtype):

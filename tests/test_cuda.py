@@ -18,10 +18,7 @@ def on_gpu(net=None, **options):
 
 @pytest.mark.parametrize("form", ["resident", "streamed", "already there", "loader"])
 def test_the_gpu_gives_the_cpus_result(form, monkeypatch):
-    data = {
-        "already there": (X.cuda(), y.cuda()),
-        "loader": DataLoader(list(zip(X, y, strict=True)), 16, True),
-    }
+    data = {"already there": (X.cuda(), y.cuda()), "loader": DataLoader(list(zip(X, y, strict=True)), 16, True)}
     data = data.get(form, (X.double().numpy(), y.numpy()))
     if form == "streamed":
         monkeypatch.setattr(arrays, "_room", lambda device: 0)

@@ -99,9 +99,7 @@ def test_missing_values_can_be_let_through():
     assert history["loss"][0] > 0
 
 
-@pytest.mark.parametrize(
-    "form", [lambda *a: a, TensorDataset, lambda *a: DataLoader(list(zip(*a, strict=True)), 2)]
-)
+@pytest.mark.parametrize("form", [lambda *a: a, TensorDataset, lambda *a: DataLoader(list(zip(*a, strict=True)), 2)])
 @pytest.mark.parametrize(("batch_norm", "expected"), [(True, [2, 3]), (False, [2, 2, 1])])
 def test_a_lone_last_row_joins_the_batch_before_only_for_batch_norm(form, batch_norm, expected):
     net, sizes = network(batch_norm=batch_norm), []
@@ -160,12 +158,7 @@ def test_predictions_come_in_order_and_in_the_kind_of_the_input(rows):
     fitted, (inputs, labels) = model(network(0.5)), classes(rows)
     expected = fitted.module.eval()(inputs).detach()
     fitted.module.train()
-    for data in (
-        inputs,
-        TensorDataset(inputs, labels),
-        DataLoader(inputs, 7),
-        batches(inputs, labels, size=16),
-    ):
+    for data in (inputs, TensorDataset(inputs, labels), DataLoader(inputs, 7), batches(inputs, labels, size=16)):
         torch.testing.assert_close(fitted.predict(data), expected)
     for data in (inputs.numpy(), inputs.tolist(), pd.DataFrame(inputs.numpy())):
         assert isinstance(fitted.predict(data), np.ndarray)
@@ -208,11 +201,7 @@ def test_a_rare_class_is_on_both_sides():
     assert train == val == [0, 0, 0, 0, 1]
 
 
-@given(
-    counts=st.lists(st.integers(3, 30), min_size=1, max_size=5),
-    percent=st.integers(10, 90),
-    seed=st.integers(0, 9),
-)
+@given(counts=st.lists(st.integers(3, 30), min_size=1, max_size=5), percent=st.integers(10, 90), seed=st.integers(0, 9))
 def test_a_split_loses_no_row_and_gives_each_class_its_share(counts, percent, seed):
     labels = np.repeat(np.arange(len(counts)), counts)
     (train, _), (val, val_labels) = split((np.arange(len(labels)), labels), percent / 100, seed=seed)

@@ -35,12 +35,7 @@ def test_piped_lines_show_the_historys_numbers(capsys):
 
 def test_the_best_epoch_so_far_is_marked(capsys):
     fit(model(), DATA, DATA, 4, [Script([3.0, 1.0, 2.0, 0.5])], verbose=1)
-    assert [row.endswith("* best") for row in capsys.readouterr().out.splitlines()[1:-1]] == [
-        True,
-        True,
-        False,
-        True,
-    ]
+    assert [row.endswith("* best") for row in capsys.readouterr().out.splitlines()[1:-1]] == [True, True, False, True]
 
 
 def test_a_softmax_before_cross_entropy_is_pointed_out(capsys):
@@ -96,11 +91,7 @@ def legend_of(axes):
 
 
 def test_a_plot_has_a_panel_per_quantity_with_its_marks():
-    callbacks = [
-        Script([3, 1, 2, 4]),
-        fitkit.EarlyStopping(patience=2),
-        fitkit.Schedule(weight_decay={3: 0.1}),
-    ]
+    callbacks = [Script([3, 1, 2, 4]), fitkit.EarlyStopping(patience=2), fitkit.Schedule(weight_decay={3: 0.1})]
     history = fit(model(metrics=["accuracy"]), DATA, DATA, 9, [*callbacks, fitkit.WeightNormLogger(every=2)])
     before = dict(matplotlib.rcParams)
     figure = history.plot(path="plots/run.png")

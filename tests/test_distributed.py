@@ -13,13 +13,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    )
+    launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
     done = python(*launch, ROOT / "tests" / "two_ranks.py", cwd=folder, check=False)
     assert (folder / "rank1.pt").exists(), done.stderr
     return done, folder, [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]

@@ -73,9 +73,7 @@ def test_finetune(capsys, monkeypatch):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     Path("tiny").mkdir()
     Path("tiny/vocab.txt").write_text("\n".join(words))
-    BertTokenizer.from_pretrained("tiny", model_input_names=["input_ids", "attention_mask"]).save_pretrained(
-        "tiny"
-    )
+    BertTokenizer.from_pretrained("tiny", model_input_names=["input_ids", "attention_mask"]).save_pretrained("tiny")
     DistilBertModel(
         DistilBertConfig(vocab_size=len(words), dim=16, n_layers=1, n_heads=2, hidden_dim=16)
     ).save_pretrained("tiny")

@@ -56,24 +56,14 @@ def test_watching_a_fit_does_not_change_it(data):
     def train(metrics=(), **options):
         random.seed(0), np.random.seed(0)
         fitted = model(network(0.5), metrics=metrics)
-        peek = LambdaCallback(
-            on_train_batch_end=lambda batch, logs: fitted.predict(DataLoader(Jittered(), 25))
-        )
+        peek = LambdaCallback(on_train_batch_end=lambda batch, logs: fitted.predict(DataLoader(Jittered(), 25)))
         fit(
-            fitted,
-            data,
-            epochs=3,
-            batch_size=8,
-            callbacks=[peek, fitkit.WeightNormLogger()] * bool(metrics),
-            **options,
+            fitted, data, epochs=3, batch_size=8, callbacks=[peek, fitkit.WeightNormLogger()] * bool(metrics), **options
         )
         return fitted
 
     watched = train(
-        ["f1", lambda output, target: torch.rand(())],
-        val=DataLoader(Jittered(), 9),
-        eval_train=True,
-        verbose=1,
+        ["f1", lambda output, target: torch.rand(())], val=DataLoader(Jittered(), 9), eval_train=True, verbose=1
     )
     assert_same_weights(watched, train(), exactly=True)
 
@@ -132,13 +122,7 @@ def test_hooks_run_in_order_and_count_from_one():
     }
     fit(model(), DATA, callbacks=[[[LambdaCallback(**hooks)]]])
     batch_events = [(f"on_train_batch_{side}", batch) for batch in (1, 2) for side in ("begin", "end")]
-    assert events == [
-        ("on_train_begin",),
-        ("on_epoch_begin", 1),
-        *batch_events,
-        ("on_epoch_end", 1),
-        ("on_train_end",),
-    ]
+    assert events == [("on_train_begin",), ("on_epoch_begin", 1), *batch_events, ("on_epoch_end", 1), ("on_train_end",)]
 
 
 def test_what_hooks_log_is_recorded():
@@ -148,11 +132,7 @@ def test_what_hooks_log_is_recorded():
         on_epoch_end=lambda epoch, logs: epoch == 2 and logs.update(late=torch.tensor(0.5)),
     )
     history = fit(model(), DATA, epochs=3, callbacks=logger)
-    assert (history["phase"], history["batch"], history["late"]) == (
-        ["warm"] * 3,
-        [1.5] * 3,
-        [None, 0.5, None],
-    )
+    assert (history["phase"], history["batch"], history["late"]) == (["warm"] * 3, [1.5] * 3, [None, 0.5, None])
 
 
 def test_a_batch_hook_can_stop_the_fit():
@@ -261,14 +241,7 @@ def test_a_fit_lets_go_of_its_data_and_buffers_without_the_garbage_collector():
     gc.collect(), gc.disable()
     try:
         before = held()
-        fit(
-            fitted,
-            DATA,
-            DATA,
-            5,
-            [fitkit.EarlyStopping(), fitkit.Checkpoint("run.pt", resume=True)],
-            verbose=1,
-        )
+        fit(fitted, DATA, DATA, 5, [fitkit.EarlyStopping(), fitkit.Checkpoint("run.pt", resume=True)], verbose=1)
         fitted.evaluate(classes(900)), fitted.predict(classes(900)[0])
         assert held() == before
     finally:

@@ -19,9 +19,7 @@ from fitkit import History
 DATA = classes()
 VALUES = st.one_of(st.none(), st.floats(), st.integers(), st.text(max_size=4), st.booleans())
 COLUMNS = st.integers(0, 4).flatmap(
-    lambda epochs: st.dictionaries(
-        st.text(max_size=5), st.lists(VALUES, min_size=epochs, max_size=epochs), max_size=4
-    )
+    lambda epochs: st.dictionaries(st.text(max_size=5), st.lists(VALUES, min_size=epochs, max_size=epochs), max_size=4)
 )
 
 
@@ -85,9 +83,7 @@ def real_run(signal, rows, epochs, hidden=64, **options):
     torch.manual_seed(0)
     X = torch.randn(rows, 8)
     y = signal * X.sum(1) + torch.randn(rows)
-    fitted = model(
-        nn.Sequential(nn.Linear(8, hidden), nn.ReLU(), nn.Linear(hidden, 1)), loss="mse", **options
-    )
+    fitted = model(nn.Sequential(nn.Linear(8, hidden), nn.ReLU(), nn.Linear(hidden, 1)), loss="mse", **options)
     try:
         return fit(fitted, (X, y), 0.3, epochs, batch_size="full")
     except FloatingPointError:
@@ -100,11 +96,7 @@ def real_run(signal, rows, epochs, hidden=64, **options):
         ({"signal": 0, "rows": 120, "epochs": 150, "lr": 0.01}, "overfitting", "EarlyStopping"),
         ({"signal": 1, "rows": 500, "epochs": 30}, "improving", "more epochs"),
         ({"signal": 1, "rows": 3000, "epochs": 300, "hidden": 4, "lr": 0.03}, "plateau", "larger model"),
-        (
-            {"signal": 1, "rows": 100, "epochs": 50, "optimizer": "sgd", "lr": 5.0},
-            "diverged",
-            "learning rate",
-        ),
+        ({"signal": 1, "rows": 100, "epochs": 50, "optimizer": "sgd", "lr": 5.0}, "diverged", "learning rate"),
         ({"signal": 1, "rows": 100, "epochs": 30, "lr": 1e-6}, "plateau", "find_lr"),
         ({"signal": 1, "rows": 100, "epochs": 3}, "unclear", "too few"),
     ],
@@ -126,10 +118,7 @@ def test_diagnose_gives_the_numbers():
 def test_diagnose_finds_no_story_in_noise(epochs):
     runs = [
         History(
-            {
-                "loss": (1 + 0.2 * torch.randn(epochs)).tolist(),
-                "val_loss": (1 + 0.2 * torch.randn(epochs)).tolist(),
-            }
+            {"loss": (1 + 0.2 * torch.randn(epochs)).tolist(), "val_loss": (1 + 0.2 * torch.randn(epochs)).tolist()}
         )
         for _ in range(200)
     ]

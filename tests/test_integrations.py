@@ -21,7 +21,7 @@ from fitkit.sklearn import Classifier, Regressor
 
 DATA = classes()
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": "repeated rows make other batches than weighted ones",
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows make other batches than weighted ones"
 }
 
 
@@ -47,9 +47,7 @@ def test_text_labels_in_a_searched_pipeline():
 
 def test_the_regressor_copes_with_unscaled_targets():
     regressor = Regressor(val=0.2, callbacks=[fitkit.EarlyStopping()], random_state=0)
-    scores = cross_val_score(
-        make_pipeline(StandardScaler(), regressor), *load_diabetes(return_X_y=True), cv=3
-    )
+    scores = cross_val_score(make_pipeline(StandardScaler(), regressor), *load_diabetes(return_X_y=True), cv=3)
     assert scores.mean() > 0.4
 
 
@@ -98,9 +96,7 @@ def test_a_hugging_face_model_needs_no_glue():
     ]:
         torch.manual_seed(0)
         runs.append(
-            model(
-                DistilBertForSequenceClassification(config).eval(), "sgd", loss, lr=0.1, metrics=["accuracy"]
-            )
+            model(DistilBertForSequenceClassification(config).eval(), "sgd", loss, lr=0.1, metrics=["accuracy"])
         )
         history = fit(runs[-1], data, data, 2, batch_size=8)
         assert_same_weights(runs[-1], runs[0])
@@ -124,9 +120,7 @@ def test_a_notebook_on_a_real_kernel():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in cells.values()])
     environment = {name: value for name, value in ENVIRONMENT.items() if name != "MPLBACKEND"}
     nbclient.NotebookClient(notebook, timeout=120).execute(env=environment)
-    outputs = {
-        name: cell.outputs for name, cell in zip(cells, notebook.cells, strict=True) if name != "setup"
-    }
+    outputs = {name: cell.outputs for name, cell in zip(cells, notebook.cells, strict=True) if name != "setup"}
     assert {name: len(each) for name, each in outputs.items()} == dict.fromkeys(outputs, 1)
     for name in ("plot last", "plot first", "plot to a file", "live"):
         assert "image/png" in outputs[name][0].data

@@ -37,9 +37,7 @@ def test_a_flat_target_meets_one_column(loss, targets):
     assert scores([[1.0], [2.0], [3.0]], targets, loss, size=3) == {"loss": 0}
 
 
-@pytest.mark.parametrize(
-    ("output", "target"), [((3,), (3, 1)), ((3, 3), (3,)), ((3, 2), (3, 1)), ((3, 1), (3, 2))]
-)
+@pytest.mark.parametrize(("output", "target"), [((3,), (3, 1)), ((3, 3), (3,)), ((3, 2), (3, 1)), ((3, 1), (3, 2))])
 @pytest.mark.parametrize("loss", ["mse", F.l1_loss, nn.SmoothL1Loss(), "bce_with_logits"])
 def test_any_other_mismatch_raises(loss, output, target):
     with pytest.raises(ValueError, match="one shape"):
@@ -90,10 +88,7 @@ def test_class_metrics_match_sklearn(count, loss):
         expected = by_sklearn(labels, logs.argmax(1), logs[:, 1], "binary")
     else:
         expected = by_sklearn(labels, logs.argmax(1), logs.exp(), "macro", multi_class="ovr")
-    expected |= {
-        "accuracy": sk.accuracy_score(labels, logs.argmax(1)),
-        "loss": F.nll_loss(logs, labels).item(),
-    }
+    expected |= {"accuracy": sk.accuracy_score(labels, logs.argmax(1)), "loss": F.nll_loss(logs, labels).item()}
     assert scores(logs, labels, loss, size=2, metrics=NAMES) == pytest.approx(expected, rel=1e-5)
 
 
@@ -160,12 +155,7 @@ def test_classes_are_read_alike_with_or_without_metrics_and_after_another_compil
     tags = torch.randint(3, (4, 7))
     for x, target, loss, expected in [
         (torch.randn(4, 5), multi_hot, lambda a, b: F.binary_cross_entropy_with_logits(a, b), torch.sigmoid),
-        (
-            torch.randn(4, 7, 5),
-            tags,
-            lambda a, b: F.cross_entropy(a.flatten(0, 1), b.flatten()),
-            nn.Softmax(-1),
-        ),
+        (torch.randn(4, 7, 5), tags, lambda a, b: F.cross_entropy(a.flatten(0, 1), b.flatten()), nn.Softmax(-1)),
         (torch.randn(4, 7, 5), tags, "cross_entropy", nn.Softmax(-1)),
     ]:
         fitted = model(loss=loss, outputs="logits")
@@ -185,10 +175,7 @@ def test_a_function_metric_gets_the_targets_that_the_loss_gets():
         return sum((output - target).square().mean() for output, target in zip(outputs, targets, strict=True))
 
     x = torch.randn(9, 2)
-    assert model(TwoColumns(), loss=error, metrics=[error]).evaluate((x, x.unbind(1))) == {
-        "loss": 0,
-        "error": 0,
-    }
+    assert model(TwoColumns(), loss=error, metrics=[error]).evaluate((x, x.unbind(1))) == {"loss": 0, "error": 0}
 
 
 def test_an_output_whose_class_axis_is_unclear_is_refused():

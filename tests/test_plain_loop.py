@@ -9,29 +9,13 @@ import torch
 from support import assert_same_weights, batches, by_hand, classes, fit, model, network
 from torch import nn, optim
 from torch.nn import functional as F
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    WeightedRandomSampler,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 import fitkit
 
 X, y = classes()
 OPTIMIZERS = [
-    *(
-        optim.SGD,
-        optim.Adam,
-        optim.AdamW,
-        optim.Adamax,
-        optim.NAdam,
-        optim.RAdam,
-        optim.RMSprop,
-        optim.Adagrad,
-    ),
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad),
     *(optim.Adadelta, optim.ASGD, optim.Rprop, optim.Adafactor),
 ]
 
@@ -107,10 +91,7 @@ FORMS = {
     "dict with labels": lambda: {"input": X, "labels": y},
     "lists of rows": lambda: (list(X), list(y.numpy())),
     "pandas": lambda: (pd.DataFrame(X.numpy()), pd.Series(y.numpy())),
-    "nullable pandas": lambda: (
-        pd.DataFrame(X.numpy()).astype("Float64"),
-        pd.DataFrame(y.numpy()).astype("Int8"),
-    ),
+    "nullable pandas": lambda: (pd.DataFrame(X.numpy()).astype("Float64"), pd.DataFrame(y.numpy()).astype("Int8")),
     "categorical labels": lambda: (X, pd.Series(y.numpy()).astype("category")),
     "objects": lambda: (X.numpy().astype(object), y.numpy().astype(object)),
     "odd memory": lambda: (X.flip(0).numpy().astype(">f8")[::-1], read_only(y.numpy().astype(np.uint16))),
@@ -223,9 +204,7 @@ def test_row_weights():
     fit(fitted, fitkit.Batch(X, y, weight), epochs=3, batch_size=8, shuffle=False)
 
     def weighted(output, target):
-        return (
-            F.cross_entropy(output, target[:, 0].long(), reduction="none") @ target[:, 1] / target[:, 1].sum()
-        )
+        return F.cross_entropy(output, target[:, 0].long(), reduction="none") @ target[:, 1] / target[:, 1].sum()
 
     by_hand(net, optim.Adam(net.parameters()), batches(X, torch.stack([y, weight], 1), size=8), 3, weighted)
     assert_same_weights(fitted, net)

@@ -36,9 +36,7 @@ def test_augment_may_write_in_place(size):
     mine = X.clone()
     fitted = model(augment=lambda batch: batch._replace(x=batch.x.add_(1)), lr=0.0)
     history = fit(fitted, (mine, y), epochs=3, batch_size=size)
-    assert torch.equal(mine, X) and history["loss"] == pytest.approx(
-        [fitted.evaluate((X + 1, y))["loss"]] * 3
-    )
+    assert torch.equal(mine, X) and history["loss"] == pytest.approx([fitted.evaluate((X + 1, y))["loss"]] * 3)
 
 
 def test_augment_must_keep_the_batch_whole():
@@ -59,13 +57,9 @@ def test_uniform_averaging_matches_torchs_with_right_batch_norm_statistics():
     fitted, net = model(network(batch_norm=True), lr=0.05), network(batch_norm=True)
     history = fit(fitted, DATA, DATA, 3, [WeightAveraging(None)], batch_size=8, shuffle=False)
     averaged, data = swa_utils.AveragedModel(net), batches(X, y, size=8)
-    by_hand(
-        net, optim.Adam(net.parameters(), 0.05), data, 3, after_step=lambda: averaged.update_parameters(net)
-    )
+    by_hand(net, optim.Adam(net.parameters(), 0.05), data, 3, after_step=lambda: averaged.update_parameters(net))
     swa_utils.update_bn(data, averaged)
-    uncounted = [
-        {k: v for k, v in weights(each).items() if "tracked" not in k} for each in (fitted, averaged.module)
-    ]
+    uncounted = [{k: v for k, v in weights(each).items() if "tracked" not in k} for each in (fitted, averaged.module)]
     assert_same_weights(*uncounted)
     assert history["val_loss"][-1] == pytest.approx(F.cross_entropy(averaged.eval()(X), y).item(), rel=1e-4)
 
@@ -103,7 +97,7 @@ def noise(rows=100):
 
 def test_a_report():
     vary = {"weight_decay": [0.2, 0], "lr": [1000.0]}
-    report = compare(build, noise(), 0.4, vary, seeds=4, epochs=150, batch_size="full")
+    report = compare(build, noise(), 0.4, vary, seeds=4, epochs=400, batch_size="full")
     table = report.to_pandas()
     assert list(table) == [
         *("variant", "train_loss", "val_loss", "best_val_loss", "best_epoch"),
@@ -115,18 +109,14 @@ def test_a_report():
     finals = [[history["val_loss"][-1] for history in report.histories[name]] for name in table.variant[:2]]
     interval = stats.ttest_rel(finals[1], finals[0]).confidence_interval()
     assert (table.change_low[1], table.change_high[1]) == pytest.approx(tuple(interval), rel=1e-4)
-    assert "lr=1000.0: 4 of 4 fits diverged" in str(report) and "not the choice of validation rows" in str(
-        report
-    )
+    assert "lr=1000.0: 4 of 4 fits diverged" in str(report) and "not the choice of validation rows" in str(report)
     assert "<table>" in report._repr_html_() and len(report.plot(path="report.png").axes[0].collections) == 3
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 30, 200])
 def test_the_interval_is_students(count):
     values = torch.randn(count).tolist()
-    assert mean_and_margin(values)[1] == pytest.approx(
-        stats.t.ppf(0.975, count - 1) * stats.sem(values), rel=1e-4
-    )
+    assert mean_and_margin(values)[1] == pytest.approx(stats.t.ppf(0.975, count - 1) * stats.sem(values), rel=1e-4)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -136,9 +126,7 @@ def test_variants_share_their_start_and_their_batches(fast):
     def watched():
         fitted, seen = build(), []
         fits.append((fitted.module[0].weight.tolist(), seen))
-        return fitted.compile(
-            "sgd", "mse", fast=fast, augment=lambda batch: seen.extend(batch.y.tolist()) or batch
-        )
+        return fitted.compile("sgd", "mse", fast=fast, augment=lambda batch: seen.extend(batch.y.tolist()) or batch)
 
     before = torch.get_rng_state()
     compare(watched, noise(), 0.2, {"dropout": [0.5]}, seeds=2, epochs=3)
@@ -168,9 +156,7 @@ def test_a_change_without_effect_is_rarely_given_a_verdict():
     data, rows = noise(40), []
     for first in range(0, 500, 5):
         seeds = range(first, first + 5)
-        rows.append(
-            compare(shaken, data, data, {"dropout": [1e-9]}, seeds=seeds, epochs=2, batch_size=20).rows[1]
-        )
+        rows.append(compare(shaken, data, data, {"dropout": [1e-9]}, seeds=seeds, epochs=2, batch_size=20).rows[1])
     assert all(row["change"] != 0 for row in rows)
     assert 1 <= sum(row["verdict"] != "unclear" for row in rows) <= 11
 

@@ -51,10 +51,7 @@ def test_changing_a_setting_keeps_the_optimizers_state():
 def test_a_schedule_can_reset_the_optimizer(optimizer):
     fitted = one_weight(optimizer)
     fit(
-        fitted,
-        STEP,
-        epochs=7,
-        callbacks=[Schedule(reset_optimizer=True, weight_decay=lambda epoch: 0.1 * (epoch > 4))],
+        fitted, STEP, epochs=7, callbacks=[Schedule(reset_optimizer=True, weight_decay=lambda epoch: 0.1 * (epoch > 4))]
     )
     assert fitted.optimizer.state[fitted.module.weight]["step"] == 3
 
@@ -132,11 +129,7 @@ def test_every_setting_works_everywhere(name):
 
     fitted = build()
     assert fitted.settings[name] == 0.125
-    assert fit(fitted, DATA, epochs=3, callbacks=[Schedule(**{name: {2: 0, 3: 0.5}})])[name] == [
-        0.125,
-        0,
-        0.5,
-    ]
+    assert fit(fitted, DATA, epochs=3, callbacks=[Schedule(**{name: {2: 0, 3: 0.5}})])[name] == [0.125, 0, 0.5]
     fitted.set(**{name: 0.25}).save("model.pt")
     assert build().load("model.pt").settings[name] == 0.25
     assert fitkit.compare(build, DATA, 0.2, {name: [0.5]}, seeds=2).rows[1]["change"] != 0
@@ -208,9 +201,7 @@ def test_a_refused_change_changes_nothing():
     assert fitted.settings["lr"] == 0.001
 
 
-@pytest.mark.parametrize(
-    "settings", [{"lr": 0.1}, {"lr": {0: 0.1}}, {"decay": {1: 0.1}}, {"dropout": {2: 1.5}}, {}]
-)
+@pytest.mark.parametrize("settings", [{"lr": 0.1}, {"lr": {0: 0.1}}, {"decay": {1: 0.1}}, {"dropout": {2: 1.5}}, {}])
 def test_a_bad_schedule_is_refused_when_it_is_made(settings):
     with pytest.raises((TypeError, ValueError)):
         Schedule(**settings)

@@ -22,10 +22,7 @@ from fitkit.training.fast.recording import Recorder
 
 X, y = DATA = classes(44)
 PICTURES, IDS = torch.randn(44, 2, 8, 8), torch.randint(9, (44, 6))
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SCALE = 1.0
 
 
@@ -46,9 +43,7 @@ def both_ways(net, x=X, device="cpu", prepare=lambda fitted: (), optimizer="sgd"
     for fast in (True, False):
         torch.manual_seed(0), random.seed(0)
         fitted = fitkit.Model(copy.deepcopy(net), device)
-        fitted.compile(
-            optimizer, **{"loss": "cross_entropy", "lr": 0.05, "momentum": 0.5, **options}, fast=fast
-        )
+        fitted.compile(optimizer, **{"loss": "cross_entropy", "lr": 0.05, "momentum": 0.5, **options}, fast=fast)
         history = fit(fitted, data or (x, y), (x, y), 5, prepare(fitted) or (), batch_size=8)
         runs.append((fitted, history))
     (fast, fast_history), (plain, plain_history) = runs
@@ -124,30 +119,26 @@ def sequence(layer):
 RECORDABLE = {
     "dense": (network(), X),
     "batch norm": (network(batch_norm=True), X),
-    "activations": (
-        nn.Sequential(nn.Linear(5, 6), nn.LayerNorm(6), nn.PReLU(), nn.SiLU(), nn.GLU(), nn.Tanh()),
-        X,
-    ),
+    "activations": (nn.Sequential(nn.Linear(5, 6), nn.LayerNorm(6), nn.PReLU(), nn.SiLU(), nn.GLU(), nn.Tanh()), X),
     "gated": (with_forward(gated, shift=nn.Parameter(torch.ones(3))), X),
     "tied": (with_forward(lambda self, x: self.b(F.linear(self.a(x), self.a.weight.t()))), X),
     "unused layer": (with_forward(lambda self, x: self.b(x)), X),
     "mixes rows": (with_forward(lambda self, x: self.b(x - x.mean(0))), X),
     "scales by the batch": (with_forward(lambda self, x: self.b(x / x.abs().max())), X),
     "runs along the batch": (with_forward(lambda self, x: self.b(x.cumsum(0))), X),
+    "sorts": (with_forward(lambda self, x: self.b(self.a(x).sort(1).values + torch.fft.fft(x).abs())), X),
     "counts rows": (with_forward(lambda self, x: self.b(x) * len(x) / 8), X),
     "draws noise": (with_forward(lambda self, x: self.b(x + torch.randn_like(x) * self.training)), X),
     "cnn": cnn(lambda self, x: self.b(F.max_pool2d(F.relu(self.a(x)), 2).view(-1, 64))),
     "residual cnn": cnn(residual),
     "write through a view": cnn(writes_through_a_view),
     "write before pooling": cnn(changes_relu_before_pooling),
+    "large embedding batch": (sequence(nn.Identity())[0], IDS.repeat(1, 100)),
     "add into a view": cnn(adds_into_a_view),
     "no_grad before pooling": cnn(pools_what_has_no_gradient),
     "keywords": cnn(lambda self, x: self.b(torch.tanh(input=F.max_pool2d(self.a(x), 2)).view(-1, 64))),
     "counts in a buffer": (with_forward(warms_up, calls=nn.Buffer(torch.zeros(()))), X),
-    "largest batch": (
-        with_forward(lambda self, x: self.b(x + self.h[: len(x)]), h=nn.Buffer(torch.ones(32, 5))),
-        X,
-    ),
+    "largest batch": (with_forward(lambda self, x: self.b(x + self.h[: len(x)]), h=nn.Buffer(torch.ones(32, 5))), X),
     "transformer": sequence(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)),
     "lstm": sequence(nn.LSTM(4, 4, batch_first=True)),
     "gru": sequence(nn.GRU(4, 4, num_layers=2, batch_first=True)),
@@ -192,9 +183,7 @@ def test_rows_that_only_sometimes_mix_are_not_merged():
 
 def test_independent_rows_are_evaluated_in_large_batches(monkeypatch):
     factors, merged = [], ArraySource.merged
-    monkeypatch.setattr(
-        ArraySource, "merged", lambda self, factor: factors.append(factor) or merged(self, factor)
-    )
+    monkeypatch.setattr(ArraySource, "merged", lambda self, factor: factors.append(factor) or merged(self, factor))
     for name in ("batch norm", "gated", "residual cnn", "transformer", "lstm"):
         net, x = RECORDABLE[name]
         model(copy.deepcopy(net)).predict(x.repeat(15, *[1] * (x.ndim - 1)))
@@ -233,6 +222,9 @@ class RandomLinear(nn.Linear):
 
 UNRECORDABLE = {
     "branches on data": with_forward(lambda self, x: self.b(self.a(x) if x.sum() > 0 else x)),
+    "solves": with_forward(
+        lambda self, x: self.b(torch.linalg.solve(self.a.weight + 3 * torch.eye(5).to(x), x.t()).t())
+    ),
     "item": with_forward(lambda self, x: self.b(x / x.abs().max().item())),
     "tolist": with_forward(lambda self, x: self.b(x * x[0].tolist()[0])),
     "tensor of tensors": with_forward(lambda self, x: self.b(x * torch.tensor([x[0, 0]]).to(x))),
@@ -280,16 +272,10 @@ CHANGES = {
     "layer option": lambda fitted: setattr(fitted.module.act, "negative_slope", 0.5),
     "freeze": lambda fitted: fitted.module.a.requires_grad_(False),
     "data": lambda fitted: setattr(fitted.module.b.weight, "data", fitted.module.b.weight.data * 0.5),
-    "layout": lambda fitted: setattr(
-        fitted.module.b.weight, "data", fitted.module.b.weight.data.T.contiguous().T
-    ),
-    "forward hook": lambda fitted: fitted.module.a.register_forward_hook(
-        lambda _, x, out: out * random.random()
-    ),
+    "layout": lambda fitted: setattr(fitted.module.b.weight, "data", fitted.module.b.weight.data.T.contiguous().T),
+    "forward hook": lambda fitted: fitted.module.a.register_forward_hook(lambda _, x, out: out * random.random()),
     "gradient hook": lambda fitted: fitted.module.a.weight.register_hook(lambda grad: grad * random.random()),
-    "optimizer hook": lambda fitted: fitted.optimizer.register_step_pre_hook(
-        lambda *_: fitted.module.b.zero_grad()
-    ),
+    "optimizer hook": lambda fitted: fitted.optimizer.register_step_pre_hook(lambda *_: fitted.module.b.zero_grad()),
     "group": lambda fitted: fitted.optimizer.param_groups[0].update(lr=0.2),
     "reload": lambda fitted: fitted.optimizer.load_state_dict(copy.deepcopy(fitted.optimizer.state_dict())),
     "clear": lambda fitted: fitted.optimizer.state.clear(),
@@ -304,9 +290,7 @@ CHANGES = {
 def test_a_change_by_a_callback_takes_effect(change, hook, device):
     def prepare(fitted):
         set_scale(1.0)
-        return LambdaCallback(
-            **{hook: lambda number, logs: number == fitted.epoch == 3 and CHANGES[change](fitted)}
-        )
+        return LambdaCallback(**{hook: lambda number, logs: number == fitted.epoch == 3 and CHANGES[change](fitted)})
 
     net = with_forward(
         lambda self, x: self.b(self.act(self.a(x))) * self.factor * SCALE, factor=1.0, act=nn.LeakyReLU()
@@ -388,12 +372,7 @@ def test_fast_dropout_is_new_at_each_step_and_follows_its_rate(device):
     masks = []
     keep = LambdaCallback(on_train_batch_end=lambda *_: masks.append(net[1].weight.grad[0] > 0))
     fit(
-        fitted,
-        (torch.ones(10, 2000), torch.ones(10)),
-        None,
-        2,
-        [keep, fitkit.Schedule(dropout={2: 0.9})],
-        batch_size=1,
+        fitted, (torch.ones(10, 2000), torch.ones(10)), None, 2, [keep, fitkit.Schedule(dropout={2: 0.9})], batch_size=1
     )
     masks = torch.stack(masks)
     assert len(masks.unique(dim=0)) == 20
@@ -413,7 +392,9 @@ def test_decay_leaves_no_subnormal_weights():
     assert subnormals(fast=True) == 0 < subnormals(fast=False)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # inside torch's compiler
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Guards may run"
+)  # inside torch's compiler
 def test_torch_compile_matches_and_does_not_compile_again_and_again(monkeypatch):
     graphs, real = [], torch.compile
 

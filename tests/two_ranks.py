@@ -16,9 +16,7 @@ RANK = int(os.environ.get("RANK", "0"))
 
 
 def outcome(train, val=DATA, callbacks=(), fit_options=None, **options):
-    fitted = model(
-        optimizer="sgd", **{"lr": 0.1, "momentum": 0.9, "metrics": ["accuracy", "auroc"], **options}
-    )
+    fitted = model(optimizer="sgd", **{"lr": 0.1, "momentum": 0.9, "metrics": ["accuracy", "auroc"], **options})
     history = fit(fitted, train, val, 3, callbacks, **{"batch_size": 10, **(fit_options or {})})
     return {"weights": weights(fitted), "history": history.history}
 
@@ -28,9 +26,7 @@ def same_as_alone():
     weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.5]))
     return {
         "arrays": outcome(DATA, 0.25, metrics=[MulticlassF1Score(3)]),
-        "seeded": outcome(
-            DATA, fit_options={"seed": 1, "batch_size": 7, "class_weight": "balanced"}, l1=0.01
-        ),
+        "seeded": outcome(DATA, fit_options={"seed": 1, "batch_size": 7, "class_weight": "balanced"}, l1=0.01),
         "ignored": outcome(
             (X, y.where(X[:, 0] > 0.3, -100)), loss=weighted, accumulate=2, fit_options={"batch_size": 4}
         ),
@@ -60,7 +56,4 @@ def particular_to_ranks():
 if __name__ == "__main__":
     torch.save({"same": same_as_alone(), **particular_to_ranks()}, f"rank{RANK}.pt")
     # Last, rank 1 fails in the middle of an epoch while rank 0 goes on.
-    outcome(
-        DATA,
-        callbacks=[fitkit.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / (batch * RANK - 2))],
-    )
+    outcome(DATA, callbacks=[fitkit.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / (batch * RANK - 2))])

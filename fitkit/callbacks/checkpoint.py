@@ -45,34 +45,30 @@ class Checkpoint(RunCallback):
 
     def attach(self) -> None:
         run = self.run
-        if self.resume or run.checkpoint_folder is None:
-            run.checkpoint_folder = self.path.resolve().parent
+        if self.resume or run.storage.checkpoint_folder is None:
+            run.storage.checkpoint_folder = self.path.resolve().parent
         if self.resume:
             claim(self, self.path, self.overwrite, resumes=True)
         self._is_stale = not self.resume and run.ranks.on_first(self.path.exists)
         run.feed.is_resumable = True
-        run.identity |= state.identity(run)
+        run.storage.identity |= state.identity(run)
         self._saved = run.ranks.on_first(self._read) if self.resume else None
         if self._saved:
-            if run.resume:
+            if run.storage.resume:
                 raise ValueError("Only one Checkpoint of a fit can have resume=True.")
-            run.saved_callbacks, run.resume = (
-                self._saved["callbacks"],
-                partial(state.load_run_state, state=self._saved),
-            )
+            run.storage.saved_callbacks = self._saved["callbacks"]
+            run.storage.resume = partial(state.load_run_state, state=self._saved)
 
     def check(self) -> None:
         run = self.run
-        run.identity |= {f"what steers {name}": who for name, who in run.steered.items()}
+        run.storage.identity |= {f"what steers {name}": who for name, who in run.notes.steered.items()}
         if not self.resume:  # now that it is known whether another one resumes this run
             claim(self, self.path, self.overwrite)
         if saved := self._saved:
-            state.check_same(self.path, saved["identity"], files.storable(run.identity, "The run"))
+            state.check_same(self.path, saved["identity"], files.storable(run.storage.identity, "The run"))
             state.check_model_state(self.path, saved, self.model.module, run.compiled)
             if (reached := saved["epoch"] + bool(saved["batch"])) > run.plan.epochs:
-                raise ValueError(
-                    f"{self.path} is at epoch {reached}, past epochs={run.plan.epochs}. Raise epochs."
-                )
+                raise ValueError(f"{self.path} is at epoch {reached}, past epochs={run.plan.epochs}. Raise epochs.")
 
     def started(self) -> None:
         is_fresh, self._saved = self._saved is None, None
@@ -96,11 +92,7 @@ class Checkpoint(RunCallback):
 
     def finish(self) -> None:
         # A run refused at its first batch must not stand in the way of the corrected one.
-        if (
-            vars(self).pop("_is_placeholder", False)
-            and not self.run.step.updates
-            and self.run.ranks.rank == 0
-        ):
+        if vars(self).pop("_is_placeholder", False) and not self.run.step.updates and self.run.ranks.rank == 0:
             self.path.unlink(missing_ok=True)
 
     def _read(self) -> state.State | None:
@@ -111,6 +103,6 @@ class Checkpoint(RunCallback):
 
     def _save(self) -> None:
         self._is_stale = False
-        content = state.run_state(self.run) | {"identity": self.run.identity}
+        content = state.run_state(self.run) | {"identity": self.run.storage.identity}
         if self.run.ranks.rank == 0:
             files.write_state(self.path, "checkpoint", content)

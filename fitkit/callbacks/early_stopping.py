@@ -47,13 +47,13 @@ class EarlyStopping(Monitor):
     def attach(self) -> None:
         super().attach()
         self._best_weights = None
-        self.run.monitor = self.run.monitor or self.monitor  # of several stoppers, the last names the best
+        self.run.notes.monitor = self.run.notes.monitor or self.monitor  # of several stoppers, the last names the best
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if epoch < self.start_from_epoch or not self.judge(epoch, logs):
             return
         if self.standing.best_epoch == epoch:
-            if self.run.monitor == self.monitor:
+            if self.run.notes.monitor == self.monitor:
                 self.run.history.best_epoch = epoch
             if self.restore_best:
                 self._best_weights = take_snapshot(self.model.module)
@@ -64,14 +64,13 @@ class EarlyStopping(Monitor):
     def finish(self) -> None:
         bad = self.standing.bad_epochs
         if self.run.history.stop_reason == "early_stopping" and bad >= max(self.patience, 1):
-            run_of = (
-                f"{bad} {'check' if bad == 1 else 'checks'}{' in a row' * (self.consecutive and bad > 1)}"
-            )
-            self.run.why_stopped = f"{self.monitor} did not improve in {run_of}"
+            run_of = f"{bad} {'check' if bad == 1 else 'checks'}{' in a row' * (self.consecutive and bad > 1)}"
+            margin = f" by {self.min_delta:g}" if self.min_delta else ""
+            self.run.notes.why_stopped = f"{self.monitor} did not improve{margin} in {run_of}"
         if self._best_weights is not None:
             restore_snapshot(self.model.module, self._best_weights)
-            self.run.history.best_epoch, self.run.monitor = self.standing.best_epoch, self.monitor
-            self.run.weights_kept = f"the weights of epoch {self.standing.best_epoch}, the best"
+            self.run.history.best_epoch, self.run.notes.monitor = self.standing.best_epoch, self.monitor
+            self.run.notes.weights_kept = f"the weights of epoch {self.standing.best_epoch}, the best"
             self._best_weights = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -27,9 +27,7 @@ class LivePlot(RunCallback):
 
     def attach(self) -> None:
         if self.path is None and not notebook.is_active():
-            raise ValueError(
-                "Outside a notebook, LivePlot needs a file to draw to: LivePlot(path='curves.png')."
-            )
+            raise ValueError("Outside a notebook, LivePlot needs a file to draw to: LivePlot(path='curves.png').")
         if self.path is not None:
             files.check_writable(Path(self.path))
         self._output = notebook.Output()

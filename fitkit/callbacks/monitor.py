@@ -53,7 +53,7 @@ class Monitor(RunCallback):
         standing, value = self.standing, plain(self.monitor, logs.get(self.monitor))
         if value is None:
             is_logged = standing.has_been_logged or self.monitor in logs or self.monitor in self.run.history
-            if not is_logged and self.run.plan.validates(epoch) and self.monitor not in self.run.announced:
+            if not is_logged and self.run.plan.validates(epoch) and self.monitor not in self.run.notes.announced:
                 raise ValueError(
                     f"{type(self).__name__} watches {self.monitor!r}, which was never logged. "
                     f"The names are {abridged(logs)}."

@@ -43,9 +43,7 @@ class SaveBest(Monitor):
         if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.run.ranks.rank == 0:
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
-            weights.update(
-                {name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)}
-            )
+            weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})
             files.write_tensors(self.path, weights)
 
     def state_dict(self) -> dict[str, Any]:

@@ -79,12 +79,10 @@ class Schedule(RunCallback):
 
     def finish(self) -> None:
         for name, course in self.settings.items():
-            later = (
-                [epoch for epoch in course if epoch > self.model.epoch] if isinstance(course, dict) else []
-            )
+            later = [epoch for epoch in course if epoch > self.model.epoch] if isinstance(course, dict) else []
             if later:
                 first = min(later)
-                self.run.remarks.append(
+                self.run.notes.remarks.append(
                     f"The change of {name} to {course[first]:g} at epoch {first} was never reached."
                 )
 
@@ -92,9 +90,7 @@ class Schedule(RunCallback):
 def _checked(name: str, course: Any) -> Any:
     check_name(name)
     if isinstance(course, Mapping):
-        return {
-            whole_number(f"An epoch of {name}", at): check_value(name, value) for at, value in course.items()
-        }
+        return {whole_number(f"An epoch of {name}", at): check_value(name, value) for at, value in course.items()}
     if isinstance(course, Ramp):
         check_value(name, max(course.start, course.end))
     elif not callable(course):

@@ -34,7 +34,7 @@ class TensorBoard(RunCallback):
 
         if self.run.ranks.rank == 0:
             # On a resume, hide the epochs that were logged after the checkpoint.
-            purge_step = self.run.epoch + 1 if self.run.resume else None
+            purge_step = self.run.epoch + 1 if self.run.storage.resume else None
             self._writer = SummaryWriter(self.log_dir, purge_step=purge_step)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:

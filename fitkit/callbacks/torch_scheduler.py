@@ -34,14 +34,10 @@ class TorchScheduler(RunCallback):
         built = self._build(optimizer)
         self.scheduler, interval = built if isinstance(built, tuple) else (built, None)
         if getattr(self.scheduler, "optimizer", None) is not optimizer:
-            raise TypeError(
-                f"scheduler must return a torch scheduler of the optimizer it is given, got {built!r}."
-            )
+            raise TypeError(f"scheduler must return a torch scheduler of the optimizer it is given, got {built!r}.")
         one_of("A scheduler's interval", interval, (None, "step", "epoch"))
         parts = [self.scheduler, *private.inner_schedulers(self.scheduler)]
-        self.is_per_step = interval == "step" or (
-            not interval and any(isinstance(s, _PER_STEP) for s in parts)
-        )
+        self.is_per_step = interval == "step" or (not interval and any(isinstance(s, _PER_STEP) for s in parts))
         self.needs_loss = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
         if self.needs_loss and (self.run.validation is None or self.scheduler.mode != "min"):
             raise ValueError(
@@ -52,14 +48,10 @@ class TorchScheduler(RunCallback):
             self.run.steer("momentum", "the scheduler")
         # One cycle may be stretched to extend a run. Any other change makes it another schedule.
         state = self.scheduler.state_dict()
-        numbers = {
-            key: value for key, value in state.items() if isinstance(value, int | float | str | Counter)
-        }
-        self.run.identity["scheduler"] = type(self.scheduler).__name__
-        self.run.identity |= {
-            f"the scheduler's {key}": value
-            for key, value in numbers.items()
-            if key[0] != "_" and key not in _FREE
+        numbers = {key: value for key, value in state.items() if isinstance(value, int | float | str | Counter)}
+        self.run.storage.identity["scheduler"] = type(self.scheduler).__name__
+        self.run.storage.identity |= {
+            f"the scheduler's {key}": value for key, value in numbers.items() if key[0] != "_" and key not in _FREE
         }
         settings.fixed_groups_reason = "while a scheduler runs"
         private.mark_stepped(optimizer)

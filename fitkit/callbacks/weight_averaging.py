@@ -44,7 +44,7 @@ class WeightAveraging(RunCallback):
                 "WeightAveraging reads the training data again to measure BatchNorm's statistics, which a "
                 "generator does not allow. Pass a Dataset, a DataLoader or a list."
             )
-        self.run.identity["weight averaging"] = self.decay or "uniform"
+        self.run.storage.identity["weight averaging"] = self.decay or "uniform"
         self._parameters = [p for p in self.model.module.parameters() if p.is_floating_point()]
         self._average: list[Tensor] = []
         self._steps = 0
@@ -79,7 +79,7 @@ class WeightAveraging(RunCallback):
         if self._plain is None and self._steps and is_sound:
             self.before_validation()
         if self._plain is not None:
-            self.run.weights_kept = "the averaged weights"
+            self.run.notes.weights_kept = "the averaged weights"
         self._parameters, self._average, self._plain = [], [], None
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,9 +99,7 @@ class WeightAveraging(RunCallback):
             return
         with run.generators.kept():
             try:
-                batches = (
-                    batch for batch in islice(run.plan.train, run.plan.steps) if type(batch) is not Blank
-                )
+                batches = (batch for batch in islice(run.plan.train, run.plan.steps) if type(batch) is not Blank)
                 rows = 0
                 for batch in batches:
                     rows += (size := count_rows(batch))

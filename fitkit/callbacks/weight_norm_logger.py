@@ -46,10 +46,8 @@ class WeightNormLogger(RunCallback):
         self._chosen = {} if self.layers else dict(self._weights)
         for pattern in self.layers:
             names = select("layers", pattern, parameters)
-            self._chosen |= {
-                name: parameters[name] for name in [n for n in names if n in self._weights] or names
-            }
-        self.run.announced |= {"weight_norm", *(f"weight_norm/{name}" for name in self._chosen)}
+            self._chosen |= {name: parameters[name] for name in [n for n in names if n in self._weights] or names}
+        self.run.notes.announced |= {"weight_norm", *(f"weight_norm/{name}" for name in self._chosen)}
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if epoch % self.every:
@@ -58,9 +56,7 @@ class WeightNormLogger(RunCallback):
         self._log("weight_norm", dict(tensors), logs)
         if self.grads:
             gradients = {name: p.grad for name, p in tensors.items() if p.grad is not None}
-            self._log(
-                "gradient_norm", {name: gradient.to_dense() for name, gradient in gradients.items()}, logs
-            )
+            self._log("gradient_norm", {name: gradient.to_dense() for name, gradient in gradients.items()}, logs)
 
     def _log(self, quantity: str, tensors: dict[str, Tensor], logs: Logs) -> None:
         if not tensors:

@@ -11,11 +11,11 @@ from fitkit.training.callback import RunCallback
 def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool = False) -> None:
     """Refuse, before training, a path that cannot be written or that holds an earlier run's file."""
     run, kind = callback.run, type(callback).__name__
-    if path.resolve() in run.paths:
+    if path.resolve() in run.storage.paths:
         raise ValueError(f"Two callbacks would write {path}. Give {kind} a path of its own.")
-    run.paths.add(path.resolve())
+    run.storage.paths.add(path.resolve())
     name = next(name for name, each in run.hooks.by_name().items() if each is callback)
-    resumes |= claim_state(callback, path).items() <= run.saved_callbacks.get(name, {}).items()
+    resumes |= claim_state(callback, path).items() <= run.storage.saved_callbacks.get(name, {}).items()
 
     def check() -> None:
         files.check_writable(path)
@@ -31,7 +31,7 @@ def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool =
 
 def claim_state(callback: RunCallback, path: Path) -> dict[str, Any]:
     """Marks a file as this run's. It is relative to the checkpoint, so that their folder can move."""
-    folder = callback.run.checkpoint_folder if hasattr(callback, "run") else None
+    folder = callback.run.storage.checkpoint_folder if hasattr(callback, "run") else None
     return {"path": Path(os.path.relpath(path.resolve(), folder)).as_posix()}
 
 

@@ -30,9 +30,7 @@ class Table:
         self.device = reader.device
         self.blank = self._screen(reader)
         if data.weight is not None and not any(piece.any() for _, piece in self.layout.weight.scan()):
-            raise ValueError(
-                "Every row weight is zero, so there is no loss to take. Give some rows a weight."
-            )
+            raise ValueError("Every row weight is zero, so there is no loss to take. Give some rows a weight.")
         self.is_resident = self.rows * self.row_bytes <= _room(self.device)
         if self.is_resident:
             for column in self.columns:
@@ -136,9 +134,7 @@ class ArraySource:
 
     def sample(self, count: int) -> Batch:
         """Rows from all over the data."""
-        rows = (
-            torch.arange(count) * (len(self.subset) if self.subset is not None else self.table.rows) // count
-        )
+        rows = torch.arange(count) * (len(self.subset) if self.subset is not None else self.table.rows) // count
         rows = rows if self.subset is None else self.subset[rows]
         tensors = _send([column.take(rows) for column in self.table.columns], self.table.device)
         return Batch(*with_leaves(self.table.layout, tensors))

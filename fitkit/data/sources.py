@@ -63,8 +63,7 @@ def open_source(data: Any, reader: Reader, batching: Batching) -> Source:
         data = _loader_for(data, batching)
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise TypeError(
-            "Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; "
-            f"got {data!r:.80}."
+            f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
     if batching.fast and _is_plain_loader(data) and (unwrapped := _unwrap(data.dataset)):  # type: ignore[attr-defined]
         return _source_like(data, Table(unwrapped[0], reader), unwrapped[1], batching)
@@ -173,9 +172,7 @@ def _source_like(loader: Any, table: Table, subset: Tensor | None, batching: Bat
 
     def draw_order() -> Tensor | None:
         _draw_seed(loader.generator)  # each iterator of a DataLoader draws one for its workers
-        if type(loader.sampler) is torch_data.SequentialSampler and len(loader.sampler) == len(
-            loader.dataset
-        ):
+        if type(loader.sampler) is torch_data.SequentialSampler and len(loader.sampler) == len(loader.dataset):
             return None
         return torch.from_numpy(np.fromiter(loader.sampler, np.int64))
 

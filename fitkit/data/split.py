@@ -16,9 +16,7 @@ from fitkit.data.sources import is_arrays
 Rows = NDArray[np.int64]
 
 
-def split(
-    data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0
-) -> tuple[Any, Any]:
+def split(data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0) -> tuple[Any, Any]:
     """Return `(train, val)` in the form of `data`, with `fraction` of the rows in `val`.
 
     Class labels are stratified, and both parts keep the rows' order.
@@ -41,9 +39,7 @@ def split(
     return _take(data, train), _take(data, val)
 
 
-def split_rows(
-    data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0
-) -> tuple[Rows, Rows]:
+def split_rows(data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0) -> tuple[Rows, Rows]:
     fraction = number("The validation fraction", fraction, below=1, positive=True)
     one_of("by", by, ("random", "tail"))
     check_splittable(data)

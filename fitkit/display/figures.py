@@ -37,9 +37,7 @@ def panels(count: int, ax: Any, in_pyplot: bool, extra_width: float = 0.0) -> tu
     if ax is not None:
         axes = list(np.ravel(ax))
         if len(axes) != count:
-            raise ValueError(
-                f"This plot has {count} panels, but ax has {len(axes)}. Name the quantities to draw."
-            )
+            raise ValueError(f"This plot has {count} panels, but ax has {len(axes)}. Name the quantities to draw.")
         return axes[0].get_figure(), axes
     options: dict[str, Any] = {"figsize": (7.6 + extra_width, 0.9 + 2.5 * count), "layout": "constrained"}
     if in_pyplot:

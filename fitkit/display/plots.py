@@ -19,12 +19,7 @@ from fitkit.settings import TABLE
 MOST_MARKED_CHANGES = 4  # a setting that changes more often gets a panel instead
 MOST_NAMED_LINES = 14
 LOG_SCALE_RATIO = 20
-_STOPS = {
-    "early_stopping": "early stop",
-    "callback": "stopped",
-    "interrupted": "interrupted",
-    "diverged": "diverged",
-}
+_STOPS = {"early_stopping": "early stop", "callback": "stopped", "interrupted": "interrupted", "diverged": "diverged"}
 
 
 def plot(runs: Any, *names: str, path: PathLike | None = None, ax: Any = None) -> Figure:
@@ -34,9 +29,7 @@ def plot(runs: Any, *names: str, path: PathLike | None = None, ax: Any = None) -
         runs = {f"run {number}": history for number, history in enumerate(runs, start=1)}
     if not isinstance(runs, Mapping) or not all(isinstance(history, History) for history in runs.values()):
         raise TypeError(f"plot takes Histories by name, as in {{'baseline': history}}; got {runs!r:.80}.")
-    return draw(
-        {str(name): history for name, history in runs.items()}, names, path, ax, in_pyplot=path is None
-    )
+    return draw({str(name): history for name, history in runs.items()}, names, path, ax, in_pyplot=path is None)
 
 
 def draw(runs: Mapping[str, History], names: Sequence[str], path: Any, ax: Any, *, in_pyplot: bool) -> Figure:
@@ -56,7 +49,7 @@ def draw(runs: Mapping[str, History], names: Sequence[str], path: Any, ax: Any, 
         values = [value for history in runs.values() for name in columns for _, value in history.points(name)]
         _scale(axes, max(len(history.epoch) for history in runs.values()), values)
         has_x_label = ax is not None or axes is all_axes[-1]
-        dress(axes, "epoch" * has_x_label, quantity.replace("_", " ").strip() or quantity)
+        dress(axes, "epoch" * has_x_label, _axis_label(quantity, columns))
     return save(figure, path)
 
 
@@ -100,6 +93,11 @@ def _quantity(name: str) -> str:
     return name.partition("/")[0] if name.startswith(("weight_norm/", "gradient_norm/")) else name
 
 
+def _axis_label(quantity: str, columns: list[str]) -> str:
+    side = "validation " * all(name.startswith("val_") for name in columns)
+    return side + (quantity.replace("_", " ").strip() or quantity)
+
+
 def _layout(histories: list[History], names: Sequence[str], is_overlay: bool) -> dict[str, list[str]]:
     """The columns of each panel."""
     columns = list(dict.fromkeys(name for history in histories for name in history if history.points(name)))
@@ -112,9 +110,7 @@ def _layout(histories: list[History], names: Sequence[str], is_overlay: bool) ->
             raise ValueError(f"{name!r} was not logged. The names are {abridged(columns)}.")
         chosen += found
     for column in columns if not names else ():
-        is_marked = column in TABLE and all(
-            len(_changes(h, column)) <= MOST_MARKED_CHANGES for h in histories
-        )
+        is_marked = column in TABLE and all(len(_changes(h, column)) <= MOST_MARKED_CHANGES for h in histories)
         if not (is_marked or (is_overlay and "/" in column and _quantity(column) != column)):
             chosen.append(column)
     layout: dict[str, list[str]] = {}
@@ -140,9 +136,7 @@ def _curves(axes: Axes, history: History, quantity: str, columns: list[str]) -> 
     named = set(np.linspace(0, len(layers) - 1, min(len(layers), MOST_NAMED_LINES - 2)).round())
     for place, (name, colour) in enumerate(zip(layers, colours(len(layers)), strict=True)):
         label = name.partition("/")[2] if place in named or len(layers) <= MOST_NAMED_LINES else None
-        _line(
-            axes, history.points(name), color=colour, linewidth=1.1, **labelled(label and _shortened(label))
-        )
+        _line(axes, history.points(name), color=colour, linewidth=1.1, **labelled(label and _shortened(label)))
 
 
 def _overlay(axes: Axes, runs: Mapping[str, History], columns: list[str], is_first: bool) -> None:
@@ -163,14 +157,7 @@ def _overlay(axes: Axes, runs: Mapping[str, History], columns: list[str], is_fir
             if is_main and (best := dict(history.points(name)).get(history.best_epoch or 0)) is not None:
                 axes.plot(history.best_epoch or 0, best, "o", color=colour, markeredgecolor="white", zorder=5)
             if is_main and history.stop_reason in _STOPS and history.points(name):
-                axes.plot(
-                    *history.points(name)[-1],
-                    "X",
-                    color=colour,
-                    markeredgecolor="white",
-                    markersize=8,
-                    zorder=5,
-                )
+                axes.plot(*history.points(name)[-1], "X", color=colour, markeredgecolor="white", markersize=8, zorder=5)
     if is_first and any(history.best_epoch for history in runs.values()):
         axes.plot([], [], "o", color=GREY, **labelled("best epoch"))
     if is_first and any(history.stop_reason in _STOPS for history in runs.values()):

@@ -31,9 +31,7 @@ class Progress(RunCallback):
 
     def started(self) -> None:
         run = self.run
-        kind = (
-            NotebookScreen if notebook.is_active() else TerminalScreen if sys.stdout.isatty() else PlainScreen
-        )
+        kind = NotebookScreen if notebook.is_active() else TerminalScreen if sys.stdout.isatty() else PlainScreen
         self._screen = kind(run.history, run.plan.epochs)
         self._shows_bar = self.with_bar and kind is not PlainScreen
         self._start = self._last_row_time = time.monotonic()
@@ -72,7 +70,7 @@ class Progress(RunCallback):
 
     def _is_best(self, epoch: int, logs: Logs) -> bool:
         history = self.run.history
-        if self.run.monitor:
+        if self.run.notes.monitor:
             self._best = history.best_epoch if history.has_chosen_best else None
         elif isinstance(value := history.history.get("val_loss", [None])[-1], float):
             lowest = history["val_loss"][self._best - 1] if self._best else float("inf")
@@ -87,7 +85,7 @@ class Progress(RunCallback):
         sizes = [(plan.train.rows, "training"), (plan.val and plan.val.rows, "validation")]
         if counts := [count_of(rows, f"{part} row") for rows, part in sizes if rows]:
             line += f": {', '.join(counts)}"
-        if run.resume:
+        if run.storage.resume:
             place = f"batch {run.batch} of epoch {run.epoch + 1}" if run.batch else f"epoch {run.epoch}"
             line += f". Resuming after {place}"
         elif run.compiled.epochs_trained:
@@ -100,9 +98,7 @@ class Progress(RunCallback):
 
     def _closing_line(self) -> str:
         run, history = self.run, self.run.history
-        under_way = (
-            f"in epoch {self.model.epoch}" if self.model.epoch > run.epoch else f"after epoch {run.epoch}"
-        )
+        under_way = f"in epoch {self.model.epoch}" if self.model.epoch > run.epoch else f"after epoch {run.epoch}"
         ending = {
             "completed": f"Completed {count_of(run.epoch, 'epoch')}",
             "early_stopping": f"Stopped early after epoch {run.epoch}",
@@ -110,12 +106,12 @@ class Progress(RunCallback):
             "interrupted": f"Interrupted {under_way}",
             "diverged": f"Diverged {under_way}",
         }.get(history.stop_reason or "", f"Stopped by an error {under_way}")
-        why = f": {run.why_stopped}" if run.why_stopped else ""
+        why = f": {run.notes.why_stopped}" if run.notes.why_stopped else ""
         line = f"{ending} ({format_duration(time.monotonic() - self._start)}){why}."
-        line += f" Kept {run.weights_kept or 'the last weights'}"
+        line += f" Kept {run.notes.weights_kept or 'the last weights'}"
         if best := history.best_epoch:
-            monitor = run.monitor if run.monitor and history.has_chosen_best else "val_loss"
+            monitor = run.notes.monitor if run.notes.monitor and history.has_chosen_best else "val_loss"
             score = f"{monitor} {format_value(history[monitor][best - 1])}"
-            is_kept = f"of epoch {best}," in (run.weights_kept or "")
+            is_kept = f"of epoch {best}," in (run.notes.weights_kept or "")
             line += f" ({score})" if is_kept else f"; the best was epoch {best} ({score})"
-        return " ".join([line + ".", *run.remarks])
+        return " ".join([line + ".", *run.notes.remarks])

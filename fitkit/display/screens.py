@@ -85,9 +85,7 @@ class TerminalScreen(Screen):
 
         if names != self._header:
             self._header = names
-            self.console.print(
-                line("epoch", [printable(name) for name in names]), style="bold", soft_wrap=True
-            )
+            self.console.print(line("epoch", [printable(name) for name in names]), style="bold", soft_wrap=True)
         for epoch, is_best in rows:
             text = line(epoch, [format_value(self.history[name][epoch - 1]) for name in names])
             self.console.print(text + " *" * is_best, style="cyan" if is_best else None, soft_wrap=True)
@@ -97,13 +95,7 @@ class TerminalScreen(Screen):
 
         if self._bar is None:
             self._bar_epoch = epoch
-            options = {
-                "leave": False,
-                "dynamic_ncols": True,
-                "mininterval": 0,
-                "miniters": 1,
-                "unit": "batch",
-            }
+            options = {"leave": False, "dynamic_ncols": True, "mininterval": 0, "miniters": 1, "unit": "batch"}
             label = f"epoch {epoch}/{self.epochs}"
             self._bar = tqdm(desc=label, initial=done, total=total, file=sys.stdout, **options)  # type: ignore[call-overload]
         else:

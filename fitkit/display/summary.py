@@ -19,9 +19,7 @@ class Summary:
         for name, layer in module.named_modules():
             own = list(layer.parameters(recurse=False))
             if own or not list(layer.children()):
-                shapes = ", ".join(
-                    "lazy" if nn.parameter.is_lazy(p) else "x".join(map(str, p.shape)) for p in own
-                )
+                shapes = ", ".join("lazy" if nn.parameter.is_lazy(p) else "x".join(map(str, p.shape)) for p in own)
                 frozen = " (frozen)" * (bool(own) and not any(parameter.requires_grad for parameter in own))
                 rows.append([name or "(top)", type(layer).__name__ + frozen, shapes, f"{_count(own):,}"])
         caption = f"{count_of(self.total, 'parameter')}, {self.trainable:,} trainable."

@@ -28,13 +28,9 @@ class Table:
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for place, name in enumerate(self.header):
             is_text = place < self.text_columns
-            grid.add_column(
-                text.Text(printable(name)), justify="left" if is_text else "right", overflow="fold"
-            )
+            grid.add_column(text.Text(printable(name)), justify="left" if is_text else "right", overflow="fold")
         for place, row in enumerate(self.rows):
-            grid.add_row(
-                *(text.Text(printable(cell)) for cell in row), style="bold" * (place in self.bold_rows)
-            )
+            grid.add_row(*(text.Text(printable(cell)) for cell in row), style="bold" * (place in self.bold_rows))
         return console.Group(grid, *(text.Text(printable(line)) for line in self.caption.splitlines()))
 
     def as_text(self) -> str:
@@ -48,14 +44,10 @@ class Table:
         def cells(tag: str, row: Sequence[str]) -> str:
             sides = ["left" if place < self.text_columns else "right" for place in range(len(row))]
             pairs = zip(sides, row, strict=True)
-            return "".join(
-                f'<{tag} style="text-align:{side};white-space:pre">{escape(c)}</{tag}>' for side, c in pairs
-            )
+            return "".join(f'<{tag} style="text-align:{side};white-space:pre">{escape(c)}</{tag}>' for side, c in pairs)
 
         styles = [' style="font-weight:bold"' * (place in self.bold_rows) for place in range(len(self.rows))]
-        body = "".join(
-            f"<tr{style}>{cells('td', row)}</tr>" for style, row in zip(styles, self.rows, strict=True)
-        )
+        body = "".join(f"<tr{style}>{cells('td', row)}</tr>" for style, row in zip(styles, self.rows, strict=True))
         table = f"<table><thead><tr>{cells('th', self.header)}</tr></thead><tbody>{body}</tbody></table>"
         return table + "".join(f"<p>{escape(line)}</p>" for line in self.caption.splitlines())
 
@@ -65,9 +57,7 @@ def escape(text: str) -> str:
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
-def history_table(
-    history: History, names: Sequence[str], epochs: Collection[int], caption: str = ""
-) -> Table:
+def history_table(history: History, names: Sequence[str], epochs: Collection[int], caption: str = "") -> Table:
     """The rows of some epochs, with the best one marked and an ellipsis for each gap."""
     best, rows, bold, last = history.best_epoch, [], [], 0
     for epoch in sorted(epochs):
@@ -75,9 +65,7 @@ def history_table(
             rows.append(["…"] * (len(names) + 1))
         if epoch == best:
             bold.append(len(rows))
-        rows.append(
-            [f"{'* ' * (epoch == best)}{epoch}", *(format_value(history[n][epoch - 1]) for n in names)]
-        )
+        rows.append([f"{'* ' * (epoch == best)}{epoch}", *(format_value(history[n][epoch - 1]) for n in names)])
         last = epoch
     return Table(["epoch", *names], rows, caption, text_columns=0, bold_rows=bold)
 

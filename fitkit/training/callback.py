@@ -110,11 +110,7 @@ class Hooks:
     def of(self, hook: str, first: int = min(Stage), last: int = max(Stage)) -> list[Callable[..., None]]:
         owners = self.callbacks if hasattr(Callback, hook) else self.built_in
         methods = [getattr(callback, hook) for callback in owners if first <= _stage(callback) <= last]
-        return [
-            method
-            for method in methods
-            if getattr(method, "__func__", None) is not getattr(RunCallback, hook)
-        ]
+        return [method for method in methods if getattr(method, "__func__", None) is not getattr(RunCallback, hook)]
 
     def by_name(self) -> dict[str, Callback]:
         """Names that find each callback's saved state, wherever it stands in the list."""

@@ -18,16 +18,12 @@ class ClassWeights:
 
     def __init__(self, spec: Any, source: Source, task: Task, dtype: torch.dtype, device: torch.device):
         if task.family == "values":
-            raise ValueError(
-                "class_weight needs a loss for classes. For regression, weigh rows: Batch(X, y, w)."
-            )
+            raise ValueError("class_weight needs a loss for classes. For regression, weigh rows: Batch(X, y, w).")
         self.is_binary = task.family == "binary"
         if isinstance(spec, str) and spec == "balanced":
             spec = self._balanced(source, task)
         if not isinstance(spec, Mapping) or not spec:
-            raise ValueError(
-                f"class_weight must be 'balanced' or a mapping such as {{1: 5.0}}, got {spec!r}."
-            )
+            raise ValueError(f"class_weight must be 'balanced' or a mapping such as {{1: 5.0}}, got {spec!r}.")
         self.weights = {
             whole_number("A class in class_weight", label, least=0): number("A class weight", weight)
             for label, weight in spec.items()
@@ -44,9 +40,7 @@ class ClassWeights:
     def check_classes(self, outputs: int | None) -> None:
         classes = 2 if self.is_binary else outputs
         if classes and max(self.weights) >= classes:
-            raise ValueError(
-                f"class_weight names class {max(self.weights)}, but classes run from 0 to {classes - 1}."
-            )
+            raise ValueError(f"class_weight names class {max(self.weights)}, but classes run from 0 to {classes - 1}.")
 
     def _labels(self, target: Any) -> Tensor:
         if not isinstance(target, Tensor) or (self.is_binary and target.shape[1:].numel() > 1):

@@ -65,9 +65,7 @@ class Compiled:
     def __post_init__(self) -> None:
         options = self.options
         self.needs_closure = needs_closure(self.optimizer)
-        if self.needs_closure and (
-            options.accumulate > 1 or options.clip_grad_norm or options.precision == "fp16"
-        ):
+        if self.needs_closure and (options.accumulate > 1 or options.clip_grad_norm or options.precision == "fp16"):
             raise ValueError(
                 f"{type(self.optimizer).__name__} evaluates the loss several times in a step, so it cannot "
                 "be combined with accumulate, clip_grad_norm or precision='fp16'."

@@ -27,9 +27,7 @@ def join_job(device: torch.device) -> Ranks:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Ranks(
-        dist.get_rank(), dist.get_world_size(), str(device) if dist.get_backend() == "nccl" else "cpu"
-    )
+    return Ranks(dist.get_rank(), dist.get_world_size(), str(device) if dist.get_backend() == "nccl" else "cpu")
 
 
 def is_first_rank() -> bool:
@@ -47,13 +45,9 @@ def share_buffers(module: nn.Module, ranks: Ranks) -> None:
 class SharedGradients:
     """Computes the loss through DistributedDataParallel, which then averages the gradients."""
 
-    def __init__(
-        self, compiled: Compiled, compute: Callable[[Batch], Result], parameters: list[nn.Parameter]
-    ):
+    def __init__(self, compiled: Compiled, compute: Callable[[Batch], Result], parameters: list[nn.Parameter]):
         if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
-            raise ValueError(
-                "Lazy layers cannot be shared among processes. Call the module on one batch first."
-            )
+            raise ValueError("Lazy layers cannot be shared among processes. Call the module on one batch first.")
         self.whole = _Whole(compiled, compute)
         self.parameters = parameters
         self._trainable: list[bool] = []

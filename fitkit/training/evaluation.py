@@ -48,7 +48,7 @@ class Evaluation:
         self._may_merge = compiled.loss.is_torch and most_batches in (None, source.steps)
         self._batches, self._repeats = source, repeats
 
-    def __call__(self, keep_generators: bool, is_undisturbed: bool = False) -> dict[str, float]:
+    def __call__(self, *, keep_generators: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
         with self.modes.evaluating(), torch.no_grad():
             if not (is_undisturbed and self.compute.is_safe) and self.compute.refresh():
                 is_safe = self.compute.is_safe and self._may_merge

@@ -21,12 +21,7 @@ class Feed:
     """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on."""
 
     def __init__(self, source: Source, steps_per_epoch: int | None, generators: Generators, seed: int | None):
-        self.source, self.steps_per_epoch, self.generators, self.seed = (
-            source,
-            steps_per_epoch,
-            generators,
-            seed,
-        )
+        self.source, self.steps_per_epoch, self.generators, self.seed = (source, steps_per_epoch, generators, seed)
         self.is_resumable = False
         self._passes = self._taken_in_pass = self._taken_in_epoch = 0
         self._pass: Iterator[Batch] | None = None
@@ -48,9 +43,7 @@ class Feed:
                     "must give its batches every time, as a list, a Dataset or a DataLoader does."
                 )
             if self.steps_per_epoch is None:
-                self._pass = (
-                    _FINISHED  # accumulation reads ahead, so a checkpoint may still fall in this epoch
-                )
+                self._pass = _FINISHED  # accumulation reads ahead, so a checkpoint may still fall in this epoch
                 return
             self._pass = None
 

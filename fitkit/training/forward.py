@@ -58,9 +58,7 @@ def as_result(returned: Any, batch: Batch) -> Result:
     result = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss = result.get("loss")
     if not isinstance(loss, Tensor):
-        raise TypeError(
-            f"compute_loss must return a tensor or a dict with one as 'loss'; got {returned!r:.80}."
-        )
+        raise TypeError(f"compute_loss must return a tensor or a dict with one as 'loss'; got {returned!r:.80}.")
     result["loss"] = reduce_rows(loss, batch.weight if loss.ndim else None)
     for name in result.keys() - {"loss", "output"}:
         value = torch.as_tensor(result[name], device=loss.device).detach()
@@ -76,18 +74,14 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
         yield
     except (RuntimeError, IndexError) as error:
         if "should be between 0 and 1" in str(error):
-            raise ValueError(
-                "'bce' needs probabilities. For raw outputs, use loss='bce_with_logits'."
-            ) from error
+            raise ValueError("'bce' needs probabilities. For raw outputs, use loss='bce_with_logits'.") from error
         if not _MISFIT.search(str(error)):
             raise
         described = map_tensors(lambda leaf: f"{leaf.dtype} of shape {tuple(leaf.shape)}", batch.x)
         hint = "Check its sizes against the data: rows come first, and an image's channels second."
         if "type" in str(error):
             hint = "Integer tensors stay integers, so pass x.float() for features and x.long() for indexes."
-        raise ValueError(
-            f"The module could not take a batch with x = {described}: {error}. {hint}"
-        ) from error
+        raise ValueError(f"The module could not take a batch with x = {described}: {error}. {hint}") from error
 
 
 @cache
@@ -100,9 +94,7 @@ def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
     x = batch.x
     if batch.y is not None and "labels" in inspect.signature(module.forward).parameters:
         inputs = x if isinstance(x, tuple) else (x,)
-        returned = (
-            module(**{**x, "labels": batch.y}) if isinstance(x, Mapping) else module(*inputs, labels=batch.y)
-        )
+        returned = module(**{**x, "labels": batch.y}) if isinstance(x, Mapping) else module(*inputs, labels=batch.y)
     else:
         returned = call(module, x)
     fields = returned if isinstance(returned, Mapping) else {}

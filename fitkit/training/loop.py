@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fitkit.training.evaluation import Evaluation
 from fitkit.training.feed import Feed, Part, augmented, in_updates
 from fitkit.training.forward import Result, explaining_misfit
 from fitkit.training.modes import Modes
+from fitkit.training.notes import Notes, Storage
 from fitkit.training.optimizers import reset_optimizer
 from fitkit.training.plan import Plan
 from fitkit.training.randomness import Generators, derive_seed
@@ -30,13 +30,8 @@ class Run:
     """One fit. `model` is only handed to callbacks, and told the epoch and History."""
 
     def __init__(self, model: Any, compiled: Compiled, plan: Plan, hooks: Hooks) -> None:
-        self.model, self.compiled, self.plan, self.hooks, self.ranks = (
-            model,
-            compiled,
-            plan,
-            hooks,
-            plan.ranks,
-        )
+        self.model, self.compiled, self.plan, self.hooks = model, compiled, plan, hooks
+        self.ranks = plan.ranks
         self.history = History()
         self.modes = Modes(compiled.module)
         self.generators = Generators(compiled.device, plan.train.generator)
@@ -58,17 +53,7 @@ class Run:
         self.logs: Logs = {}
         self.batch_logs: dict[str, list[float]] = defaultdict(list)
         self.epoch_settings: dict[str, float] = {}
-        self.steered: dict[str, str] = {}
-        self.monitor: str | None = None
-        self.why_stopped: str | None = None
-        self.weights_kept: str | None = None
-        self.remarks: list[str] = []
-        self.announced: set[str] = set()  # names that a callback will log, though not in every epoch
-        self.resume: Callable[[Run], None] | None = None
-        self.saved_callbacks: dict[str, Any] = {}
-        self.identity: dict[str, Any] = {}
-        self.checkpoint_folder: Path | None = None
-        self.paths: set[Path] = set()
+        self.notes, self.storage = Notes(), Storage()
         self.cleanup = ExitStack()
 
     def fit(self) -> History:
@@ -97,8 +82,8 @@ class Run:
         self.history.start(self.compiled.settings.current())
         self.modes.train()
         _call(self.hooks.of("on_train_begin"), {})
-        if self.resume:
-            self.resume(self)
+        if self.storage.resume:
+            self.storage.resume(self)
         _call(self.hooks.of("started"))
 
     def _epoch(self, epoch: int) -> None:
@@ -204,9 +189,9 @@ class Run:
     def _validation_logs(self, is_undisturbed: bool) -> Logs:
         logs = {}
         if self.train_evaluation:
-            logs["train_eval_loss"] = self.train_evaluation(True, is_undisturbed)["loss"]
+            logs["train_eval_loss"] = self.train_evaluation(is_undisturbed=is_undisturbed)["loss"]
         if self.validation:
-            logs |= {f"val_{name}": value for name, value in self.validation(True, is_undisturbed).items()}
+            logs |= {f"val_{name}": value for name, value in self.validation(is_undisturbed=is_undisturbed).items()}
         return logs
 
     def _note_failure(self, error: BaseException) -> None:
@@ -216,12 +201,10 @@ class Run:
         if not self.guard.is_intact() or (self.batch and self.history.stop_reason == "diverged"):
             self.guard.restore()
             reset_optimizer(self.compiled.optimizer)  # its state is spoilt too
-            self.weights_kept = f"the weights from the start of epoch {self.epoch + 1}"
+            self.notes.weights_kept = f"the weights from the start of epoch {self.epoch + 1}"
             if self.history.stop_reason == "error":
                 self.history.stop_reason = "diverged"
-                raise FloatingPointError(
-                    f"Training stopped being finite in epoch {self.epoch + 1}."
-                ) from error
+                raise FloatingPointError(f"Training stopped being finite in epoch {self.epoch + 1}.") from error
         elif not self.step.updates:
             self.guard.restore()  # a refused batch has still moved BatchNorm's statistics
 
@@ -235,10 +218,10 @@ class Run:
 
     def steer(self, name: str, who: str) -> None:
         """Let one thing, and no second, change a setting for the length of this fit."""
-        if name in self.steered:
-            raise ValueError(f"Both {self.steered[name]} and {who} would change {name}. Keep one of them.")
+        if name in self.notes.steered:
+            raise ValueError(f"Both {self.notes.steered[name]} and {who} would change {name}. Keep one of them.")
         self.compiled.settings.borrow(name)
-        self.steered[name] = who
+        self.notes.steered[name] = who
 
     def _attach_callbacks(self) -> None:
         for callback in self.hooks.callbacks:
@@ -262,9 +245,7 @@ class Run:
         """Rank 0 draws what a single process would. The others need dropout of their own."""
         if self.ranks.rank == 0:
             return self.plan.seed
-        seed = (
-            torch.initial_seed() + self.compiled.epochs_trained if self.plan.seed is None else self.plan.seed
-        )
+        seed = torch.initial_seed() + self.compiled.epochs_trained if self.plan.seed is None else self.plan.seed
         return derive_seed(seed, 0, self.ranks.rank)
 
 

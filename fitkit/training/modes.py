@@ -74,9 +74,7 @@ class Modes:
 
     def _survey(self) -> None:
         self.layers = dict(self.module.named_modules())
-        self.batch_norms = [
-            name for name, layer in self.layers.items() if isinstance(layer, private.BatchNorm)
-        ]
+        self.batch_norms = [name for name, layer in self.layers.items() if isinstance(layer, private.BatchNorm)]
         self._tables = [private.members(layer)[2] for layer in self.layers.values()]
         self._children = [list(table.values()) for table in self._tables]
         self._is_plain = all(

@@ -45,17 +45,13 @@ def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: Any) 
     return optimizer
 
 
-def check_unchanged(
-    known: Mapping[Any, str], parameters: Mapping[str, nn.Parameter], optimizer: Optimizer
-) -> None:
+def check_unchanged(known: Mapping[Any, str], parameters: Mapping[str, nn.Parameter], optimizer: Optimizer) -> None:
     held = set(held_by(optimizer))
     new = [name for name, p in parameters.items() if p.requires_grad and p not in known and p not in held]
     if new:
         raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
     if not any(parameter.requires_grad for parameter in held):
-        raise ValueError(
-            "Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some."
-        )
+        raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
 
 
 def held_by(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -43,9 +43,7 @@ class Plan:
             self.seed = whole_number("seed", self.seed, least=0)
 
     def open(self, compiled: Compiled, reader: Reader, train: Any, val: Any) -> None:
-        check_unchanged(
-            compiled.settings.names, trainables(compiled.module, compiled.loss), compiled.optimizer
-        )
+        check_unchanged(compiled.settings.names, trainables(compiled.module, compiled.loss), compiled.optimizer)
         self.ranks = join_job(compiled.device)
         self.headings = reader.headings
         self.is_one_shot = is_one_shot(train)
@@ -56,9 +54,7 @@ class Plan:
         if self.epochs >= 2 * self.val_every:
             check_repeatable("val", val)
         if val is not None and self.val_every > self.epochs:
-            raise ValueError(
-                f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates."
-            )
+            raise ValueError(f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates.")
 
         has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in compiled.module.modules())
         in_order = Batching(self.batch_size, ranks=self.ranks, fast=compiled.options.fast)
@@ -78,9 +74,7 @@ class Plan:
         self.reads_only_arrays = not any(isinstance(each, LoaderSource) for each in (self.train, self.val))
         self.steps = self.steps_per_epoch or self.train.steps
         if len(set(self.ranks.gather((self.train.rows, self.val and self.val.rows)))) > 1:
-            raise ValueError(
-                "Every process must pass the same data to fit, which shards it; their sizes differ."
-            )
+            raise ValueError("Every process must pass the same data to fit, which shards it; their sizes differ.")
 
         self.class_weights = None
         if self.class_weight is not None:
@@ -106,6 +100,4 @@ def _check_alike(train: Source, val: Source | None, module: nn.Module) -> None:
         is_flat = len(expected[name]) <= 1 and {expected[name], found[name]} != {(), (1,)}
         if is_dense and is_flat and expected[name] != found[name] and name.startswith("x"):
             hint = " If the second holds the targets, write fit((X, y))." * (list(found) == ["x"])
-            raise ValueError(
-                f"Rows of {name} have shape {expected[name]} in train, but {found[name]} in val.{hint}"
-            )
+            raise ValueError(f"Rows of {name} have shape {expected[name]} in train, but {found[name]} in val.{hint}")

@@ -21,11 +21,7 @@ MOST_DEVICE_ELEMENTS = 1 << 16
 
 
 def predict(
-    module: nn.Module,
-    device: torch.device,
-    options: Options,
-    source: Source,
-    read: Callable[[Tensor], Tensor],
+    module: nn.Module, device: torch.device, options: Options, source: Source, read: Callable[[Tensor], Tensor]
 ) -> Any:
     """`read` of the outputs, on the CPU. Batches padded to different lengths give a list of rows."""
 
@@ -34,9 +30,7 @@ def predict(
         return read(output.float() if is_lowered else output).cpu().contiguous()
 
     forward = partial(options.forward, module, device)
-    shortcut = Shortcut(
-        lambda batch: forward(batch.x), module, device, allowed=options.fast and is_long(source)
-    )
+    shortcut = Shortcut(lambda batch: forward(batch.x), module, device, allowed=options.fast and is_long(source))
     pieces: list[Any] = []
     recent: list[Any] = []
     with Modes(module).evaluating(), torch.no_grad():
@@ -47,9 +41,7 @@ def predict(
         for batch, output in results_of(shortcut, (Batch(batch.x) for batch in source)):
             recent.append(_by_row(output, count_rows(batch)))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
-            is_large = (
-                device.type != "cpu" and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
-            )
+            is_large = device.type != "cpu" and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
             if is_large or len(recent) == MOST_BATCHES:
                 pieces, recent = pieces + map_tensors(finished, _joined(recent)), []
         pieces += map_tensors(finished, _joined(recent))
@@ -80,7 +72,5 @@ def _by_row(output: Any, rows: int) -> Any:
 
 def _joined(outputs: list[Any]) -> list[Any]:
     """Each run of outputs that have one shape, as one output."""
-    runs = (
-        list(run) for _, run in groupby(outputs, lambda output: [part.shape[1:] for part in leaves(output)])
-    )
+    runs = (list(run) for _, run in groupby(outputs, lambda output: [part.shape[1:] for part in leaves(output)]))
     return [with_leaves(run[0], map(torch.cat, zip(*map(leaves, run), strict=True))) for run in runs]

@@ -66,9 +66,7 @@ class FiniteGuard:
         if are_finite(live):
             return True
         # An attention mask may hold -inf from the start.
-        never_finite = {
-            id(t) for t, copy in zip(self._live, self._copies, strict=True) if not are_finite([copy])
-        }
+        never_finite = {id(t) for t, copy in zip(self._live, self._copies, strict=True) if not are_finite([copy])}
         return are_finite(tensor for tensor in live if id(tensor) not in never_finite)
 
     def restore(self) -> None:

@@ -25,9 +25,7 @@ def model_state(module: nn.Module, compiled: Compiled | None, task: Task | None,
         state["training"] = {
             "optimizer_kind": type(optimizer).__name__,
             "optimizer": optimizer.state_dict(),
-            "groups": [
-                [names[parameter] for parameter in group["params"]] for group in optimizer.param_groups
-            ],
+            "groups": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
             "settings": compiled.settings.state_dict(),
             "scaler": compiled.scaler and compiled.scaler.state_dict(),
             "loss_parameters": dict(function.named_parameters()) if isinstance(function, nn.Module) else {},
@@ -40,23 +38,14 @@ def check_model_state(path: PathLike, state: State, module: nn.Module, compiled:
     saved, present = state["weights"], module.state_dict()
     lazy = {name for name, value in present.items() if nn.parameter.is_lazy(value)}
     shapes: list[State] = [
-        {
-            f"weight {name}": tuple(getattr(value, "shape", ()))
-            for name, value in side.items()
-            if name not in lazy
-        }
+        {f"weight {name}": tuple(getattr(value, "shape", ())) for name, value in side.items() if name not in lazy}
         for side in (saved, present)
     ]
     if compiled and (training := state["training"]):
-        held = {
-            compiled.settings.names[p] for group in compiled.optimizer.param_groups for p in group["params"]
-        }
+        held = {compiled.settings.names[p] for group in compiled.optimizer.param_groups for p in group["params"]}
         saved_names = {name for group in training["groups"] for name in group}
         shapes[0] |= {"optimizer": training["optimizer_kind"], "optimized alone": sorted(saved_names - held)}
-        shapes[1] |= {
-            "optimizer": type(compiled.optimizer).__name__,
-            "optimized alone": sorted(held - saved_names),
-        }
+        shapes[1] |= {"optimizer": type(compiled.optimizer).__name__, "optimized alone": sorted(held - saved_names)}
     check_same(path, *shapes)
 
 
@@ -66,9 +55,7 @@ def load_model_state(state: State, module: nn.Module, compiled: Compiled | None,
         return
     optimizer = compiled.optimizer
     parameters = {name: parameter for parameter, name in compiled.settings.names.items()}
-    optimizer.param_groups[:] = [
-        {"params": [parameters[name] for name in group]} for group in training["groups"]
-    ]
+    optimizer.param_groups[:] = [{"params": [parameters[name] for name in group]} for group in training["groups"]]
     optimizer.load_state_dict(training["optimizer"])
     compiled.settings.load_state_dict(training["settings"], mid_fit=mid_fit)
     if compiled.scaler and training["scaler"]:
@@ -114,9 +101,7 @@ def check_same(path: PathLike, saved: State, present: State) -> None:
         if saved.get(name) != present.get(name)
     ]
     if differences:
-        raise ValueError(
-            f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}."
-        )
+        raise ValueError(f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}.")
 
 
 def run_state(run: Run) -> State:
@@ -129,9 +114,7 @@ def run_state(run: Run) -> State:
     callbacks = {name: callback.state_dict() for name, callback in run.hooks.by_name().items()}
     return state | {
         "other_buffers": {n: t for n, t in tensors_of(compiled.module).items() if n not in state["weights"]},
-        "trainable": {
-            name: parameter.requires_grad for name, parameter in compiled.module.named_parameters()
-        },
+        "trainable": {name: parameter.requires_grad for name, parameter in compiled.module.named_parameters()},
         "modes": run.modes.flags(),
         "epoch": run.epoch,
         "batch": run.batch,

@@ -43,10 +43,7 @@ class Step:
         is_summed = self.options.accumulate > 1 and compiled.loss.reduction == "sum"
         is_whole_step = not (is_summed or self.scaler or self._shared)
         self._shortcut = Shortcut.for_loss(
-            self._fresh_gradients,
-            compiled,
-            allowed=is_whole_step and not self.options.torch_compile,
-            masks=self.masks,
+            self._fresh_gradients, compiled, allowed=is_whole_step and not self.options.torch_compile, masks=self.masks
         )
         self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
         self._bytes = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) or LARGE_BYTES
@@ -68,9 +65,7 @@ class Step:
     def threads_for(self, source: Source) -> AbstractContextManager[None]:
         return one_thread() if self._shortcut.is_safe and is_tiny(self._bytes, source) else nullcontext()
 
-    def gradients(
-        self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True
-    ) -> Result:
+    def gradients(self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True) -> Result:
         """Leave the batch's gradients in `.grad`. It may be one `share` of a larger batch."""
         if not self._shortcut.is_safe:
             if opens:

@@ -63,23 +63,17 @@ class Tally:
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + count
         if not sums or sums["loss"][1] == 0:
-            raise ValueError(
-                "The data is empty: a pass gave no rows, or only ignored labels and zero weights."
-            )
+            raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
         return {"loss": means.pop("loss"), **self.meter.compute(self.ranks), **means}
 
     def state_dict(self) -> dict[str, Any]:
         # Copies, because a view would be saved with all of its chunk.
-        own = map_tensors(
-            lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks}
-        )
+        own = map_tensors(lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks})
         return {**own, "room": self._room, "meter": self.meter.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pending, self._stacks = map_tensors(
-            lambda t: t.to(self.device), (state["pending"], state["stacks"])
-        )
+        self._pending, self._stacks = map_tensors(lambda t: t.to(self.device), (state["pending"], state["stacks"]))
         self._room = state["room"]
         self.meter.load_state_dict(state["meter"])
 
@@ -88,9 +82,7 @@ class Tally:
         if not pending:
             return
         for name in {name: None for result, _, _ in pending for name in result if name != "output"}:
-            values, counts = zip(
-                *[(each[name], count) for each, _, count in pending if name in each], strict=True
-            )
+            values, counts = zip(*[(each[name], count) for each, _, count in pending if name in each], strict=True)
             stacked = torch.stack(counts) if set(map(type, counts)) == {Tensor} else counts
             self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
         self._update_metrics([(result.get("output"), target) for result, target, _ in pending])

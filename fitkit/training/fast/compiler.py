@@ -15,9 +15,7 @@ from fitkit.training.forward import Result
 
 MOST_VARIANTS = 3
 # For each module, its compiled function and its dropout layers' stand-in `forward`, kept from fit to fit.
-_BY_MODULE: WeakKeyDictionary[nn.Module, tuple[Callable[..., Result], dict[nn.Module, Any]]] = (
-    WeakKeyDictionary()
-)
+_BY_MODULE: WeakKeyDictionary[nn.Module, tuple[Callable[..., Result], dict[nn.Module, Any]]] = WeakKeyDictionary()
 
 
 class CompiledLoss:
@@ -46,9 +44,7 @@ class CompiledLoss:
         self._is_compiled = True
 
     def refresh(self) -> None:
-        self._forwards = {
-            layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1
-        }
+        self._forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
         for layer, forward in self._forwards.items():
             forward.args[0].fill_(layer.p)
         variant = (self.compiled.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))

@@ -1,5 +1,6 @@
 """A small recording as one CUDA graph: one launch in place of dozens."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,9 +9,29 @@ import torch
 from torch import Tensor
 
 from fitkit.data.batch import map_tensors
+from fitkit.training.fast.recording import Recorder
 
 MOST_GRAPH_BYTES = 256 << 20  # a graph keeps its memory, and a step this large is not waiting for launches
 WARM_UP_CALLS = 2
+# A capture that fails spoils the device's state, so only operators known not to wait for the host go in.
+_CAPTURABLE = re.compile(
+    r"(addmm|mm|bmm|baddbmm|mv|dot|sum|mean|amax|amin|max|min|var|std|cat|stack|clone|copy|to_copy|unsafe_view"
+    r"|unsafe_split|(new_)?(empty|zeros|ones|full|rand|randn)(_like|_strided)?|zero|fill|arange|flip|roll|tri[lu]"
+    r"|masked_fill|where|gather|(slice|select|threshold|relu|gelu|silu|elu|leaky_relu|glu|tanh|sigmoid|softplus)"
+    r"|prelu_kernel|hardtanh|(safe_|log_)?softmax|log_sigmoid|(nll|nll_loss2d|mse|huber|smooth_l1)(_loss)?"
+    r"|binary_cross_entropy(_with_logits)?|convolution|(cudnn|native)_(batch|layer|group)_norm|native_dropout"
+    r"|(adaptive_)?(avg|max)_pool2d(_with_indices)?|embedding(_dense)?|constant_pad_nd|upsample_nearest2d"
+    r"|scaled_dot_product_(efficient|flash)_attention)(_forward|_backward|_backward_data)?"
+)
+
+
+def can_be_graph(recorder: Recorder) -> bool:
+    def is_capturable(operator: Any) -> bool:
+        name = operator.overloadpacket.__name__.strip("_")
+        return bool(operator.is_view or torch.Tag.pointwise in operator.tags or _CAPTURABLE.fullmatch(name))
+
+    is_small = recorder.bytes_made < MOST_GRAPH_BYTES
+    return recorder.devices == {"cuda"} and is_small and all(map(is_capturable, recorder.operators))
 
 
 class CudaGraph:

@@ -71,9 +71,7 @@ class FusedUpdate:
                 self.allowed = self.is_safe = False
                 return False
             states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
-            kernel = (_sgd if type(self.optimizer) is SGD else _adam)(
-                self.optimizer, group, parameters, states
-            )
+            kernel = (_sgd if type(self.optimizer) is SGD else _adam)(self.optimizer, group, parameters, states)
             if kernel is None:  # the optimizer has yet to make its state
                 return False
             self._kernels.append((kernel, parameters))
@@ -83,11 +81,7 @@ class FusedUpdate:
 
     def _fingerprint(self, parts: list[Any]) -> list[Any]:
         options = [group.get("amsgrad") for group in self.optimizer.param_groups]
-        return [
-            *map(id, parts),
-            *[parameter.data_ptr() for _, each in self._kernels for parameter in each],
-            *options,
-        ]
+        return [*map(id, parts), *[parameter.data_ptr() for _, each in self._kernels for parameter in each], *options]
 
     def _parts(self) -> list[Any]:
         """The objects that the kernels hold, any of which a callback might replace."""
@@ -102,35 +96,25 @@ def _are_fusable(parameters: list[Any]) -> bool:
         len(set(parameters)) == len(parameters)
         and first.dtype in (torch.float32, torch.float64)
         and first.device.type in ("cpu", "cuda")
-        and all(
-            type(p) is nn.Parameter and (p.dtype, p.device) == (first.dtype, first.device) for p in parameters
-        )
+        and all(type(p) is nn.Parameter and (p.dtype, p.device) == (first.dtype, first.device) for p in parameters)
         and all(p.grad.layout == torch.strided and _is_laid_out_like(p, p.grad) for p in parameters)
     )
 
 
 def _is_laid_out_like(parameter: Tensor, tensor: Tensor) -> bool:
     layouts = (torch.contiguous_format, torch.channels_last)
-    return any(
-        parameter.is_contiguous(memory_format=f) and tensor.is_contiguous(memory_format=f) for f in layouts
-    )
+    return any(parameter.is_contiguous(memory_format=f) and tensor.is_contiguous(memory_format=f) for f in layouts)
 
 
-def _state_lists(
-    parameters: list[Any], states: list[dict[str, Any]], *keys: str
-) -> list[list[Tensor]] | None:
+def _state_lists(parameters: list[Any], states: list[dict[str, Any]], *keys: str) -> list[list[Tensor]] | None:
     lists: list[list[Any]] = [[state.get(key) for state in states] for key in keys]
     is_ready = all(
-        t is not None and _is_laid_out_like(p, t)
-        for each in lists
-        for p, t in zip(parameters, each, strict=True)
+        t is not None and _is_laid_out_like(p, t) for each in lists for p, t in zip(parameters, each, strict=True)
     )
     return lists if is_ready else None
 
 
-def _adam(
-    optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]
-) -> Kernel | None:
+def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
     keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
     if (lists := _state_lists(parameters, states, *keys)) is None:
         return None
@@ -164,9 +148,7 @@ def _adam(
     return kernel
 
 
-def _sgd(
-    optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]
-) -> Kernel | None:
+def _sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
     lists = _state_lists(parameters, states, "momentum_buffer") if group["momentum"] else [[]]
     if lists is None:
         return None

@@ -39,15 +39,11 @@ class _Probe(private.DispatchMode):
         named = private.named_arguments(operator, args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         written = named.get("out", first) if private.is_in_place(operator) else None
-        if named.get("training") or (
-            written is not None and written.untyped_storage().data_ptr() not in self._own
-        ):
+        if named.get("training") or (written is not None and written.untyped_storage().data_ptr() not in self._own):
             raise Unmergeable
         if first is not None and first.ndim and not operator.is_view:
             axes = leaves([named.get("dim"), named.get("dims")])
-            if depends_on_values(operator, args) or any(
-                first.shape[axis % first.ndim] == self.rows for axis in axes
-            ):
+            if depends_on_values(operator, args) or any(first.shape[axis % first.ndim] == self.rows for axis in axes):
                 raise Unmergeable
         result = operator(*args, **kwargs)
         made = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
@@ -83,9 +79,7 @@ def merged_if_safe(source: Source, forward: Callable[[Any], Any], module: nn.Mod
                 return source
             stride = max(2, math.ceil(factor * size / rows))  # each `stride`th row is then one of the few
             in_company = leaves(forward(source.sample(rows * stride).x))
-            is_alike = all(
-                _are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True)
-            )
+            is_alike = all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
     except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
         return source  # it may insist on its batch size, or the real pass will explain what is wrong
     return source.merged(factor) if is_alike else source

@@ -25,20 +25,8 @@ _CONSTANTS = (bool, int, float, complex, str, type(None), slice, range, torch.dt
 _NAMESPACES = (torch, nn, functional, torch.linalg, torch.special, torch.fft, math)
 _BUILTINS = (
     *(abs, all, any, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, reversed),
-    *(
-        map,
-        next,
-        round,
-        sum,
-        super,
-        tuple,
-        zip,
-        AssertionError,
-        NotImplementedError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ),
+    *(map, next, round, sum, super, tuple, zip),
+    *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
 )
 # These reach a tensor's values, identity or gradient without passing through an operator.
 _ESCAPES = frozenset(
@@ -145,9 +133,7 @@ class Inspection:
         elif isinstance(value, FunctionType):
             self._function(value)
         else:
-            self._require(
-                isinstance(value, (*_CONSTANTS, np.number)) or any(value is known for known in _BUILTINS)
-            )
+            self._require(isinstance(value, (*_CONSTANTS, np.number)) or any(value is known for known in _BUILTINS))
 
     def _function(self, function: FunctionType) -> None:
         if function in self._visited:

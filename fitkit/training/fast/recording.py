@@ -17,18 +17,7 @@ from fitkit import private
 from fitkit.data.batch import leaves
 
 aten = torch.ops.aten
-_LITERALS = (
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    type(None),
-    torch.dtype,
-    torch.device,
-    torch.layout,
-    torch.memory_format,
-)
+_LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 # The same operators by a quicker door. The first group can also write into a tensor that exists.
 _WRITING_BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: torch.addmm,
@@ -70,6 +59,7 @@ class Recorder(private.DispatchMode):
         super().__init__()
         self.is_usable = True
         self.bytes_made = 0
+        self.operators: set[Any] = set()
         self.devices = {tensor.device.type for tensor in inputs}
         self._arguments = [f"x{index}" for index in range(len(inputs))]
         self._names = WeakIdKeyDictionary(dict(zip(inputs, self._arguments, strict=True)))
@@ -129,6 +119,7 @@ class Recorder(private.DispatchMode):
             self._is_paused = False
 
     def _note(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.operators.add(operator)
         if operator is aten.lift_fresh.default:  # a literal, which the code may go on to write to
             self.devices.add(result.device.type)
             return self._write(result, f"{self._constant(result.clone())}.clone()", set(), True)
@@ -162,9 +153,7 @@ class Recorder(private.DispatchMode):
             private.is_in_place(operator),
         )
 
-    def _write(
-        self, result: Any, expression: str, reads: set[str], is_removable: bool, in_place: bool = False
-    ) -> None:
+    def _write(self, result: Any, expression: str, reads: set[str], is_removable: bool, in_place: bool = False) -> None:
         results: list[str] = []
         targets = self._name(result, results, reads, in_place)
         if not is_removable:
@@ -178,11 +167,7 @@ class Recorder(private.DispatchMode):
             return f"[{', '.join(self._name(item, results, reads, in_place) for item in value)}]"
         if value is None:
             return "_"
-        if (
-            type(value) not in (Tensor, torch.nn.Parameter)
-            or value.layout != torch.strided
-            or value.is_nested
-        ):
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_nested:
             raise Unrecordable
         if self._names.get(value) in reads or (in_place and self._is_fixed(value)):
             return "_"

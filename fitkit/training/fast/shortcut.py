@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 from fitkit.training.compiled import Compiled
-from fitkit.training.fast.cuda_graph import MOST_GRAPH_BYTES, CudaGraph
+from fitkit.training.fast.cuda_graph import CudaGraph, can_be_graph
 from fitkit.training.fast.masks import Masks
 from fitkit.training.fast.purity import Inspection
 from fitkit.training.fast.recording import Recorder
@@ -38,14 +38,8 @@ class Shortcut:
         watched: Iterable[dict[str, Any]] = (),
         masks: Masks | None = None,
     ) -> None:
-        self.function, self.module, self.device, self.loss, self.watched = (
-            function,
-            module,
-            device,
-            loss,
-            watched,
-        )
-        self.masks = masks
+        self.function, self.module, self.device = function, module, device
+        self.loss, self.watched, self.masks = loss, watched, masks
         is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
@@ -141,7 +135,7 @@ class Shortcut:
         replay = recorder.function(result)
         if replay is None or not self.inspection.is_current():
             self._can_record = False
-        elif recorder.devices == {"cuda"} and recorder.bytes_made < MOST_GRAPH_BYTES:
+        elif can_be_graph(recorder):
             self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
         else:
             self._recordings[key] = replay
