@@ -1,0 +1,30 @@
+site_name: fitkit
+strict: true
+theme: readthedocs
+markdown_extensions: [tables, fenced_code]
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            members_order: source
+            docstring_options: {warnings: false}
+nav:
+  - Training: index.md
+  - data.md
+  - callbacks.md
+  - regularization.md
+  - history.md
+  - checkpoints.md
+  - scaling.md
+  - performance.md
+  - integrations.md
+  - keras.md
+  - api.md
+  - architecture.md
