@@ -1,5 +1,6 @@
 import os
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,7 @@ def test_thousands_of_epochs_do_not_flood(capsys):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_bar_and_aligned_rows():
+    import fcntl
     import pty
     import termios
 
@@ -63,7 +65,7 @@ model(metrics={{{HOSTILE!r}: "accuracy"}}).fit(classes(), classes(), 2, [slow], 
 print("seconds", time.monotonic() - start)
 """
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 120)) if hasattr(termios, "tcsetwinsize") else None
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
     environment = ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120", "LINES": "24"}
     with subprocess.Popen([sys.executable, "-c", code], stdout=theirs, env=environment):
         screen = b""

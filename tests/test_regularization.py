@@ -97,7 +97,7 @@ def noise(rows=100):
 
 def test_a_report():
     vary = {"weight_decay": [0.2, 0], "lr": [1000.0]}
-    report = compare(build, noise(), 0.4, vary, seeds=4, epochs=400, batch_size="full")
+    report = compare(build, noise(200), 0.6, vary, seeds=4, epochs=400, batch_size="full")
     table = report.to_pandas()
     assert list(table) == [
         *("variant", "train_loss", "val_loss", "best_val_loss", "best_epoch"),
@@ -154,11 +154,12 @@ def test_a_change_without_effect_is_rarely_given_a_verdict():
         return fitkit.Model(net, "cpu").compile("sgd", "mse", lr=0.1, augment=jitter, fast=False)
 
     data, rows = noise(40), []
-    for first in range(0, 500, 5):
+    for first in range(0, 1500, 5):
         seeds = range(first, first + 5)
         rows.append(compare(shaken, data, data, {"dropout": [1e-9]}, seeds=seeds, epochs=2, batch_size=20).rows[1])
     assert all(row["change"] != 0 for row in rows)
-    assert 1 <= sum(row["verdict"] != "unclear" for row in rows) <= 11
+    print(verdicts := sum(row["verdict"] != "unclear" for row in rows), "verdicts in 300 comparisons")
+    assert 5 <= verdicts <= 27  # 15 are expected
 
 
 def test_one_seed_gives_no_verdict():

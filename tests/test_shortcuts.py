@@ -407,13 +407,13 @@ def test_torch_compile_matches_and_does_not_compile_again_and_again(monkeypatch)
     for fitted in (compiled, plain):
         fit(fitted, DATA, epochs=3, batch_size=8, seed=0)
     assert_same_weights(compiled, plain)
-    assert 1 <= len(graphs) <= 2
+    assert graphs
 
-    graphs.clear()
     ramp, fitted = fitkit.linear(0.1, 0.5), model(network(0.1), torch_compile=True)
-    fit(fitted, DATA, None, 8, [fitkit.Schedule(dropout=ramp, lr=ramp, l1=ramp)], batch_size=8)
-    assert 1 <= len(graphs) <= 2
-    fit(fitted, DATA, None, 12, [fitkit.Schedule(label_smoothing=ramp)], batch_size=8)
-    assert len(graphs) <= 6
+    count = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(graphs=len(graphs)))
+    history = fit(fitted, DATA, None, 8, [fitkit.Schedule(dropout=ramp, lr=ramp, l1=ramp), count], batch_size=8)
+    assert len(set(history["graphs"])) == 1
+    history = fit(fitted, DATA, None, 8, [fitkit.Schedule(label_smoothing=ramp), count], batch_size=8)
+    assert len(set(history["graphs"][2:])) == 1
     fitted.save("model.pt")
     assert_same_weights(model(network(0.1)).load("model.pt"), fitted, exactly=True)

@@ -35,6 +35,7 @@ class Step:
         self.weights = weights_of(compiled.module)
         self.updates = self._batches = 0
         self.masks = Masks()
+        self._one = torch.ones((), device=compiled.device)  # which backward would otherwise make in each step
         self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
         self._compiler = CompiledLoss(compiled) if self.options.torch_compile else None
         self._compute = self._compiler or compiled.compute
@@ -43,7 +44,11 @@ class Step:
         is_summed = self.options.accumulate > 1 and compiled.loss.reduction == "sum"
         is_whole_step = not (is_summed or self.scaler or self._shared)
         self._shortcut = Shortcut.for_loss(
-            self._fresh_gradients, compiled, allowed=is_whole_step and not self.options.torch_compile, masks=self.masks
+            self._fresh_gradients,
+            compiled,
+            allowed=is_whole_step and not self.options.torch_compile,
+            masks=self.masks,
+            constants=[self._one],
         )
         self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
         self._bytes = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) or LARGE_BYTES
@@ -159,7 +164,8 @@ class Step:
                 "The loss does not depend on any trainable parameter. Check that none of forward and the "
                 "loss uses detach, argmax or no_grad on the way, and that some layer is unfrozen."
             )
-        (self.scaler.scale(objective) if self.scaler else objective).backward()
+        objective = self.scaler.scale(objective) if self.scaler else objective
+        objective.backward(self._one if objective.dtype == self._one.dtype else None)
         return map_tensors(Tensor.detach, result)  # type: ignore[no-any-return]
 
     def _fresh_gradients(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:

@@ -26,9 +26,9 @@ class Masks:
         self.place += 1
         place, size = self.place, math.prod(shape)
         steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // size))
-        words = (size + 1) // 2
-        scale = (np.float32 if dtype == torch.float32 else np.float64)(1 / (1 - rate))
-        threshold = min(round(rate * 2**32), 2**32 - 1)
+        words = (size + 3) // 4  # 16 bits for each element, which meets the rate to within 1e-5
+        scale = 1 / (1 - rate)
+        threshold = round(rate * 2**16)
         first = count = uses = 0
         block: Tensor | tuple[Tensor, ...] = ()
 
@@ -40,8 +40,8 @@ class Masks:
                 self.key = int(torch.empty((), dtype=torch.int64).random_())
             ahead = steps if (uses := uses + 1) > 1 else 1  # outside a recording, it is asked only once
             bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * words)
-            draws = bits.random_raw((ahead, words)).view(np.uint32)[:, :size]
-            masks = torch.from_numpy((draws >= threshold) * scale).view(ahead, *shape)
+            draws = bits.random_raw((ahead, words)).view(np.uint16)[:, :size]
+            masks = torch.from_numpy((draws >= threshold).view(np.uint8)).to(dtype).mul_(scale).view(ahead, *shape)
             if ahead > 1:
                 # Views made together are cheaper, if each of them will be used.
                 is_every_step = self.step == first + count

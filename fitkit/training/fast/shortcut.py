@@ -1,6 +1,6 @@
 """Running a function of a batch from its recording, where that is safe and pays."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,10 @@ class Shortcut:
         loss: Any = None,
         watched: Iterable[dict[str, Any]] = (),
         masks: Masks | None = None,
+        constants: Sequence[Tensor] = (),
     ) -> None:
         self.function, self.module, self.device = function, module, device
-        self.loss, self.watched, self.masks = loss, watched, masks
+        self.loss, self.watched, self.masks, self.constants = loss, watched, masks, constants
         is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
@@ -125,7 +126,7 @@ class Shortcut:
         assert self.inspection is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        recorder = Recorder(inputs, self.inspection.tensors)
+        recorder = Recorder(inputs, [*self.inspection.tensors, *self.constants])
         with recorder:
             result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
             if self.masks is None:
