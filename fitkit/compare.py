@@ -13,6 +13,7 @@ import torch
 from fitkit.callbacks.schedule import Schedule
 from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.checks import require, whole_number
+from fitkit.data.loaders import length_of
 from fitkit.data.sources import check_repeatable
 from fitkit.data.split import split
 from fitkit.model import Model
@@ -61,6 +62,8 @@ def compare(
         raise ValueError(f"seeds must be a count, or different numbers; got {chosen}.")
     check_repeatable("train", train)
     check_repeatable("val", val)
+    if fit_options.get("steps_per_epoch") and length_of(train) is None:
+        raise ValueError("compare ends each fit by evaluating all of train, so train must have a length.")
     if isinstance(val, Real):
         train, val = split(train, float(val))
     variants = _variants(vary)

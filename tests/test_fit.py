@@ -224,7 +224,7 @@ def test_weight_norms():
         "weight_norm": first.weight.abs().sum() + last.weight.abs().sum(),
         "weight_norm/0.weight": first.weight.abs().sum(),
         "weight_norm/2.bias": last.bias.abs().sum(),
-        "gradient_norm/0.weight": first.weight.grad.abs().sum(),
+        "grad_norm/0.weight": first.weight.grad.abs().sum(),
     }
     for name, value in expected.items():
         assert history[name][2:] == [None, pytest.approx(value.item())]

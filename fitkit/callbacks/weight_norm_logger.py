@@ -22,7 +22,8 @@ class WeightNormLogger(RunCallback):
             A bias is logged only when a pattern selects no weight.
         every: Log at the multiples of this epoch.
         p: The order of the norm.
-        grads: Also log `gradient_norm` and `gradient_norm/<parameter>` of the epoch's last batch.
+        grads: Also log `grad_norm` and `grad_norm/<parameter>` of the epoch's last batch. Where
+            clipping logs `grad_norm` already, that one stays.
 
     Example:
         ```python
@@ -56,7 +57,7 @@ class WeightNormLogger(RunCallback):
         self._log("weight_norm", dict(tensors), logs)
         if self.grads:
             gradients = {name: p.grad for name, p in tensors.items() if p.grad is not None}
-            self._log("gradient_norm", {name: gradient.to_dense() for name, gradient in gradients.items()}, logs)
+            self._log("grad_norm", {name: gradient.to_dense() for name, gradient in gradients.items()}, logs)
 
     def _log(self, quantity: str, tensors: dict[str, Tensor], logs: Logs) -> None:
         if not tensors:
@@ -66,7 +67,6 @@ class WeightNormLogger(RunCallback):
         norms = dict(zip(tensors, values, strict=True))
         of_weights = [norm for name, norm in norms.items() if name in self._weights]
         is_largest = self.p == math.inf
-        logs[quantity] = (
-            max(of_weights, default=0.0) if is_largest else sum(n**self.p for n in of_weights) ** (1 / self.p)
-        )
+        total = max(of_weights, default=0.0) if is_largest else sum(n**self.p for n in of_weights) ** (1 / self.p)
+        logs.setdefault(quantity, total)
         logs |= {f"{quantity}/{name}": norms[name] for name in self._chosen if name in norms}

@@ -27,7 +27,7 @@ class LoaderSource:
         if isinstance(batches, DataLoader):
             batches = self._adopt(batches, join_lone_row)
         self.batches = batches
-        self.steps = _length(batches)
+        self.steps = length_of(batches)
         if self.steps == 0:
             raise ValueError("The data is empty: it has no batches.")
         if isinstance(batches, list):
@@ -78,13 +78,13 @@ class LoaderSource:
             )
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
             return loader
-        self.rows = _length(loader.dataset)
+        self.rows = length_of(loader.dataset)
         sampler = loader.batch_sampler
         ends_alone = (
             join_lone_row
             and type(sampler) is BatchSampler
             and not sampler.drop_last
-            and (rows := _length(sampler.sampler) or 0) > sampler.batch_size
+            and (rows := length_of(sampler.sampler) or 0) > sampler.batch_size
             and rows % sampler.batch_size == 1
         )
         if type(loader) is not DataLoader or not (ends_alone or self.ranks.size > 1):
@@ -120,7 +120,7 @@ class _Rebatcher:
             yield rows[share]
 
 
-def _length(items: Any) -> int | None:
+def length_of(items: Any) -> int | None:
     try:
         return len(items) if isinstance(items, Sized) else None
     except TypeError:  # a DataLoader over a stream has __len__, but no length

@@ -90,7 +90,7 @@ def _quantity(name: str) -> str:
     if name in ("train_eval_loss", "val_loss"):
         return "loss"
     name = name.removeprefix("val_")
-    return name.partition("/")[0] if name.startswith(("weight_norm/", "gradient_norm/")) else name
+    return name.partition("/")[0] if name.startswith(("weight_norm/", "grad_norm/")) else name
 
 
 def _axis_label(quantity: str, columns: list[str]) -> str:

@@ -29,7 +29,7 @@ class Screen:
 
     def names(self) -> list[str]:
         """Per-layer columns stay in the History, since fifty of them fit no screen."""
-        return [name for name in self.history if not name.startswith(("weight_norm/", "gradient_norm/"))]
+        return [name for name in self.history if not name.startswith(("weight_norm/", "grad_norm/"))]
 
 
 class PlainScreen(Screen):

@@ -9,7 +9,7 @@ from fitkit.data.arrays import ArraySource
 from fitkit.data.sources import Source
 
 # The bytes of the parameters times those of a batch: an upper bound on the work, even for convolutions.
-TINY = 1 << 25
+TINY = 1 << 28
 
 
 def is_tiny(parameter_bytes: int, source: Source) -> bool:
