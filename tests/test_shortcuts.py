@@ -17,6 +17,7 @@ import fitkit
 from fitkit import LambdaCallback
 from fitkit.data.arrays import ArraySource
 from fitkit.training.fast import shortcut
+from fitkit.training.fast.cuda_graph import can_be_graph
 from fitkit.training.fast.masks import Masks
 from fitkit.training.fast.recording import Recorder
 
@@ -153,6 +154,29 @@ def test_a_recorded_step_gives_the_plain_weights(name, device, recordings):
     assert (len(recordings) >= 2 and all(recordings[:2])) or (name in ("lstm", "gru") and device == "cuda")
     many = x.repeat(15, *[1] * (x.ndim - 1))
     torch.testing.assert_close(fast.predict(many), plain.predict(many), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("batch norm", True), ("residual cnn", True), ("sorts", False)])
+def test_only_known_operators_may_go_into_a_cuda_graph(name, expected):
+    net, x = copy.deepcopy(RECORDABLE[name])
+    recorder = Recorder([x, y], [*net.parameters(), *net.buffers()])
+    with recorder:
+        F.cross_entropy(net(x), y).backward()
+    assert recorder.is_usable and not can_be_graph(recorder)
+    recorder.devices = {"cuda"}
+    assert can_be_graph(recorder) is expected
+
+
+def test_a_backward_that_writes_to_its_gradient_spoils_no_later_step():
+    class Halving(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: gradient.mul_(0.5))
+
+    halved = model(optimizer="sgd", loss=lambda *pair: Halving.apply(F.cross_entropy(*pair)), lr=0.2)
+    plain = model(optimizer="sgd", lr=0.1)
+    for fitted in (halved, plain):
+        fit(fitted, DATA, epochs=2, seed=0)
+    assert_same_weights(halved, plain)
 
 
 def test_an_output_edited_in_place_is_what_predict_returns():

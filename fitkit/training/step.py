@@ -165,7 +165,8 @@ class Step:
                 "loss uses detach, argmax or no_grad on the way, and that some layer is unfrozen."
             )
         objective = self.scaler.scale(objective) if self.scaler else objective
-        objective.backward(self._one if objective.dtype == self._one.dtype else None)
+        can_share = self._shortcut.is_safe and objective.dtype == self._one.dtype  # a user's backward may write to it
+        objective.backward(self._one if can_share else None)
         return map_tensors(Tensor.detach, result)  # type: ignore[no-any-return]
 
     def _fresh_gradients(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:
