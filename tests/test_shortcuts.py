@@ -436,7 +436,7 @@ def test_torch_compile_matches_and_does_not_compile_again_and_again(monkeypatch)
     ramp, fitted = fitkit.linear(0.1, 0.5), model(network(0.1), torch_compile=True)
     count = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(graphs=len(graphs)))
     history = fit(fitted, DATA, None, 8, [fitkit.Schedule(dropout=ramp, lr=ramp, l1=ramp), count], batch_size=8)
-    assert len(set(history["graphs"])) == 1
+    assert len(set(history["graphs"][1:])) == 1  # only epoch 2 shows it a first batch, which epoch 1 ran plainly
     history = fit(fitted, DATA, None, 8, [fitkit.Schedule(label_smoothing=ramp), count], batch_size=8)
     assert len(set(history["graphs"][2:])) == 1
     fitted.save("model.pt")
