@@ -21,7 +21,7 @@ class Feed:
     """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on."""
 
     def __init__(self, source: Source, steps_per_epoch: int | None, generators: Generators, seed: int | None):
-        self.source, self.steps_per_epoch, self.generators, self.seed = (source, steps_per_epoch, generators, seed)
+        self.source, self.steps_per_epoch, self.generators, self.seed = source, steps_per_epoch, generators, seed
         self.is_resumable = False
         self._passes = self._taken_in_pass = self._taken_in_epoch = 0
         self._pass: Iterator[Batch] | None = None

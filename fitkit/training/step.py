@@ -95,6 +95,7 @@ class Step:
     def hand_over_gradients(self) -> None:
         """Before the user's code runs, since it may keep a `.grad` that the next step would overwrite."""
         for parameter, gradient in zip(self.parameters, self._lent or (), strict=False):
+            # More elements than the buffers have bytes cannot lie in one. A sparse tensor has no `nbytes`.
             if gradient is not None and (gradient.is_cuda or gradient.numel() <= BUFFER_BYTES):
                 parameter.grad = gradient.clone()
         self._lent = None
@@ -178,8 +179,11 @@ class Step:
         unused = [first]  # the gradients for the first call are already in place
 
         def closure() -> Any:
-            self._batches -= not unused  # a line search needs the same dropout at each point
-            result = unused.pop() if unused else self.gradients(batch)
+            if unused:
+                result = unused.pop()
+            else:
+                self._batches -= 1  # a line search needs the same dropout at each point
+                result = self.gradients(batch)
             return result["loss"] + result.get("penalty", 0)
 
         return closure
