@@ -3,6 +3,9 @@ strict: true
 theme: readthedocs
 markdown_extensions: [tables, fenced_code]
 validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
   anchors: warn
 plugins:
   - search
