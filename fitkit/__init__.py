@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fitkit._utils.files import PathLike
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.csv_logger import CSVLogger
 from fitkit.callbacks.early_stopping import EarlyStopping
@@ -13,16 +14,15 @@ from fitkit.callbacks.schedule import Schedule, cosine, linear
 from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.weight_averaging import WeightAveraging
 from fitkit.callbacks.weight_norm_logger import WeightNormLogger
-from fitkit.compare import compare
 from fitkit.data.batch import Batch
 from fitkit.data.split import split
 from fitkit.diagnosis import Diagnosis
-from fitkit.files import PathLike
+from fitkit.engine.callback import Callback
+from fitkit.experiments.compare import compare
+from fitkit.experiments.report import Report
 from fitkit.history import History
 from fitkit.lr_search import LrSearch
 from fitkit.model import Model
-from fitkit.report import Report
-from fitkit.training.callback import Callback
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

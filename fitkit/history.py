@@ -9,10 +9,10 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fitkit import files
-from fitkit.checks import require
+from fitkit._utils import files
+from fitkit._utils.checks import require
+from fitkit._utils.names import abridged
 from fitkit.diagnosis import Diagnosis, diagnose
-from fitkit.names import abridged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
+from fitkit._utils.checks import number, whole_number
+from fitkit._utils.files import PathLike
+from fitkit._utils.rng import Generators
+from fitkit._utils.snapshot import restore_snapshot, take_snapshot
 from fitkit.callbacks.lambda_callback import LambdaCallback
 from fitkit.callbacks.schedule import Schedule
-from fitkit.checks import number, whole_number
-from fitkit.data.reader import Reader
-from fitkit.files import PathLike
-from fitkit.training import state
-from fitkit.training.callback import Hooks, Logs
-from fitkit.training.compiled import Compiled
-from fitkit.training.loop import Run
-from fitkit.training.plan import Plan
-from fitkit.training.randomness import Generators
-from fitkit.training.snapshot import restore_snapshot, take_snapshot
+from fitkit.data.schema import Reader
+from fitkit.engine import state
+from fitkit.engine.callback import Hooks, Logs
+from fitkit.engine.config import Plan
+from fitkit.engine.loop import Run
+from fitkit.engine.setup import Compiled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,33 +10,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitkit import files
+from fitkit._utils import files
+from fitkit._utils.devices import choose_device
+from fitkit._utils.layers import last_width
+from fitkit._utils.rng import Generators
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.data.batch import Batch
-from fitkit.data.reader import Reader
+from fitkit.data.schema import Reader
 from fitkit.data.sources import Batching, as_inputs, check_keeps_order, like_inputs, open_source
 from fitkit.display.progress import progress_for
 from fitkit.display.summary import Summary
+from fitkit.engine import state
+from fitkit.engine.callback import Hooks
+from fitkit.engine.config import Plan
+from fitkit.engine.distributed import is_first_rank, join_job
+from fitkit.engine.evaluation import Evaluation
+from fitkit.engine.loop import Run
+from fitkit.engine.modes import Modes
+from fitkit.engine.prediction import predict
+from fitkit.engine.setup import Compiled, Options
 from fitkit.history import History
-from fitkit.layers import last_width
-from fitkit.losses import Loss
 from fitkit.lr_search import LrSearch, search_lr
-from fitkit.metrics import name_metrics
-from fitkit.settings import Settings, trainables
-from fitkit.targets import Task
-from fitkit.training import state
-from fitkit.training.callback import Hooks
-from fitkit.training.compiled import Compiled, Options
-from fitkit.training.devices import choose_device
-from fitkit.training.distributed import is_first_rank, join_job
-from fitkit.training.evaluation import Evaluation
-from fitkit.training.forward import score
-from fitkit.training.loop import Run
-from fitkit.training.modes import Modes
-from fitkit.training.optimizers import build_optimizer
-from fitkit.training.plan import Plan
-from fitkit.training.prediction import predict
-from fitkit.training.randomness import Generators
+from fitkit.objectives.forward import score
+from fitkit.objectives.losses import Loss
+from fitkit.objectives.metrics import name_metrics
+from fitkit.objectives.outputs import Task
+from fitkit.optim.optimizers import build_optimizer
+from fitkit.optim.settings import Settings, trainables
 
 
 class Model:

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fitkit.checks import require
+from fitkit._utils.checks import require
+from fitkit._utils.rng import ONE_FIT_AT_A_TIME, Generators
 from fitkit.data.batch import Batch
 from fitkit.model import Model
-from fitkit.settings import TABLE
-from fitkit.training.randomness import ONE_FIT_AT_A_TIME, Generators
+from fitkit.optim.settings import TABLE
 
 require("sklearn", "fitkit.sklearn")
 

@@ -3,14 +3,14 @@ import ast
 from support import ROOT
 
 LAYERS = [
-    {"checks", "files", "layers", "names", "private"},
-    {"data"},
-    {"settings", "losses", "targets", "metrics", "scores", "history", "diagnosis"},
-    {"training"},
+    {"_utils"},
+    {"data", "history", "diagnosis"},
+    {"objectives", "optim"},
+    {"engine", "accel"},
     {"display"},
     {"callbacks"},
     {"model", "lr_search"},
-    {"sklearn", "compare", "report"},
+    {"sklearn", "experiments"},
     {"__init__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}

@@ -42,7 +42,7 @@ def test_small_steps_replay_as_graphs_and_never_wait_for_the_host(streamed, monk
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
 
-    class Strict(fitkit.training.callback.RunCallback):
+    class Strict(fitkit.engine.callback.RunCallback):
         def after_update(self):
             torch.cuda.set_sync_debug_mode("error" if 10 < self.run.batch < 350 else "default")
 

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import fitkit
 from fitkit import LambdaCallback
+from fitkit.accel.recording import Recorder
 from fitkit.data.arrays import Table
-from fitkit.training.fast.recording import Recorder
-from fitkit.training.step import Step
+from fitkit.engine.step import Step
 
 X, y = DATA = classes()
 

@@ -31,7 +31,7 @@ def test_scikit_learns_own_checks(estimator, check):
 
 
 def test_the_estimators_take_every_setting():
-    assert set(fitkit.settings.TABLE) <= set(Classifier().get_params())
+    assert set(fitkit.optim.settings.TABLE) <= set(Classifier().get_params())
 
 
 def test_text_labels_in_a_searched_pipeline():

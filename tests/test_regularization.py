@@ -14,7 +14,7 @@ from torch.optim import swa_utils
 
 import fitkit
 from fitkit import Batch, EarlyStopping, WeightAveraging, compare
-from fitkit.report import mean_and_margin
+from fitkit.experiments.report import mean_and_margin
 
 X, y = DATA = classes(48)
 

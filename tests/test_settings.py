@@ -122,7 +122,7 @@ def test_ramps_run_across_the_fit():
     assert history["momentum"] == pytest.approx([0, 0.11716, 0.4, 0.68284, 0.8], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", fitkit.settings.TABLE)
+@pytest.mark.parametrize("name", fitkit.optim.settings.TABLE)
 def test_every_setting_works_everywhere(name):
     def build():
         return model(network(0.1), "sgd", **{"lr": 0.1, name: 0.125})

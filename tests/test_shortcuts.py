@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import fitkit
 from fitkit import LambdaCallback
+from fitkit.accel import trace_cache
+from fitkit.accel.cuda_graph import can_be_graph
+from fitkit.accel.masks import Masks
+from fitkit.accel.recording import Recorder
 from fitkit.data.arrays import ArraySource
-from fitkit.training.fast import shortcut
-from fitkit.training.fast.cuda_graph import can_be_graph
-from fitkit.training.fast.masks import Masks
-from fitkit.training.fast.recording import Recorder
 
 X, y = DATA = classes(44)
 PICTURES, IDS = torch.randn(44, 2, 8, 8), torch.randint(9, (44, 6))
@@ -368,7 +368,7 @@ def test_a_recording_changes_no_bit(name, monkeypatch, recordings):
         return fitted
 
     recorded = train()
-    monkeypatch.setattr(shortcut, "FREE_RECORDINGS", 0)
+    monkeypatch.setattr(trace_cache, "FREE_RECORDINGS", 0)
     assert_same_weights(recorded, train(), exactly=True)
     assert len(recordings) == 2 and all(recordings)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from fitkit import files
+from fitkit._utils import files
+from fitkit._utils.checks import whole_number
 from fitkit.callbacks.writer import claim, claim_state
-from fitkit.checks import whole_number
-from fitkit.training import state
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit.engine import state
+from fitkit.engine.callback import Logs, RunCallback, Stage
 
 
 class Checkpoint(RunCallback):

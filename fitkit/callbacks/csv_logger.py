@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fitkit import files
+from fitkit._utils import files
 from fitkit.callbacks.writer import claim, claim_state
+from fitkit.engine.callback import Logs, RunCallback, Stage
 from fitkit.history import csv_bytes
-from fitkit.training.callback import Logs, RunCallback, Stage
 
 
 class CSVLogger(RunCallback):

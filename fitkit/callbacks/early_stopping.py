@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from fitkit._utils.checks import whole_number
+from fitkit._utils.snapshot import Snapshot, restore_snapshot, take_snapshot
 from fitkit.callbacks.monitor import Monitor
-from fitkit.checks import whole_number
-from fitkit.training.callback import Logs
-from fitkit.training.snapshot import Snapshot, restore_snapshot, take_snapshot
+from fitkit.engine.callback import Logs
 
 
 class EarlyStopping(Monitor):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fitkit.training.callback import Callback
+from fitkit.engine.callback import Callback
 
 
 class LambdaCallback(Callback):

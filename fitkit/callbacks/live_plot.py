@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from fitkit import files
+from fitkit._utils import files
 from fitkit.display import notebook
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit.engine.callback import Logs, RunCallback, Stage
 
 FEWEST_SECONDS = 1.0
 WAIT_PER_DRAWING = 10  # so that drawing takes at most a tenth of the time

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fitkit.checks import number, one_of
+from fitkit._utils.checks import number, one_of
+from fitkit._utils.names import abridged
+from fitkit.engine.callback import Logs, RunCallback, Stage
 from fitkit.history import plain
-from fitkit.metrics import direction_of
-from fitkit.names import abridged
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit.objectives.metrics import direction_of
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fitkit._utils.checks import number, whole_number
 from fitkit.callbacks.monitor import Monitor
-from fitkit.checks import number, whole_number
-from fitkit.training.callback import Logs
+from fitkit.engine.callback import Logs
 
 
 class ReduceLROnPlateau(Monitor):

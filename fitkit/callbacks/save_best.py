@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fitkit import files
+from fitkit._utils import files
 from fitkit.callbacks.monitor import Monitor
 from fitkit.callbacks.writer import claim, claim_state
-from fitkit.training.callback import Logs, Stage
+from fitkit.engine.callback import Logs, Stage
 
 
 class SaveBest(Monitor):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fitkit.checks import number, whole_number
-from fitkit.settings import check_name, check_value
-from fitkit.training.callback import Logs, RunCallback, Stage
-from fitkit.training.optimizers import reset_optimizer
+from fitkit._utils.checks import number, whole_number
+from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.optim.optimizers import reset_optimizer
+from fitkit.optim.settings import check_name, check_value
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from fitkit import files
-from fitkit.checks import require
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit._utils import files
+from fitkit._utils.checks import require
+from fitkit.engine.callback import Logs, RunCallback, Stage
 
 
 class TensorBoard(RunCallback):

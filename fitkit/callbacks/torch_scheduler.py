@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from fitkit import private
-from fitkit.checks import one_of
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit._utils import private
+from fitkit._utils.checks import one_of
+from fitkit.engine.callback import Logs, RunCallback, Stage
 
 _FREE = ("total_steps", "verbose")
 _PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import swa_utils
 
-from fitkit import private
-from fitkit.checks import number
+from fitkit._utils import private
+from fitkit._utils.checks import number
+from fitkit._utils.snapshot import Snapshot, restore_snapshot, take_snapshot
 from fitkit.data.batch import Blank, count_rows
-from fitkit.training.callback import Logs, RunCallback, Stage
-from fitkit.training.distributed import share_buffers
-from fitkit.training.snapshot import Snapshot, restore_snapshot, take_snapshot
+from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.engine.distributed import share_buffers
 
 
 class WeightAveraging(RunCallback):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitkit import private
-from fitkit.checks import number, whole_number
-from fitkit.names import select
-from fitkit.settings import weights_of
-from fitkit.training.callback import Logs, RunCallback, Stage
+from fitkit._utils import private
+from fitkit._utils.checks import number, whole_number
+from fitkit._utils.names import select
+from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.optim.settings import weights_of
 
 
 class WeightNormLogger(RunCallback):

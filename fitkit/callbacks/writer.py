@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fitkit import files
-from fitkit.training.callback import RunCallback
+from fitkit._utils import files
+from fitkit.engine.callback import RunCallback
 
 
 def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool = False) -> None:

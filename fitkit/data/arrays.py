@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitkit import private
+from fitkit._utils import private
 from fitkit.data.batch import Batch, Blank, leaves, map_leaves, named_leaves, with_leaves
 from fitkit.data.columns import Column, pieces
-from fitkit.data.ranks import ALONE, Ranks
-from fitkit.data.reader import Reader
+from fitkit.data.dist import ALONE, Ranks
+from fitkit.data.schema import Reader
 
 CHUNK_BYTES = 2 << 20  # small enough to stay in the cache until its batches are used
 DEVICE_CHUNK_BYTES = 32 << 20

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fitkit.names import abridged
+from fitkit._utils.names import abridged
 
 SCAN_BYTES = 8 << 20
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from fitkit.data.batch import Batch, Blank, count_rows, target_of
-from fitkit.data.ranks import ALONE, Ranks
-from fitkit.data.reader import Reader
+from fitkit.data.dist import ALONE, Ranks
+from fitkit.data.schema import Reader
 
 
 class LoaderSource:

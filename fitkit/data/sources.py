@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from fitkit.checks import whole_number
+from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, Table, batch_sizes
 from fitkit.data.batch import Batch, as_batch, leaves, map_tensors
+from fitkit.data.dist import ALONE, Ranks
 from fitkit.data.loaders import LoaderSource
-from fitkit.data.ranks import ALONE, Ranks
-from fitkit.data.reader import Reader, is_nested_numbers
+from fitkit.data.schema import Reader, is_nested_numbers
 
 Source = ArraySource | LoaderSource
 DEFAULT_BATCH_SIZE = 32

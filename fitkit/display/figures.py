@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitkit import files
+from fitkit._utils import files
 from fitkit.display.text import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fitkit._utils.files import PathLike
+from fitkit._utils.names import abridged
 from fitkit.display.figures import GREY, LEGEND_ROWS, PALETTE, colours, dress, labelled, panels, save
-from fitkit.files import PathLike
 from fitkit.history import History
-from fitkit.names import abridged
-from fitkit.settings import TABLE
+from fitkit.optim.settings import TABLE
 
 MOST_MARKED_CHANGES = 4  # a setting that changes more often gets a panel instead
 MOST_NAMED_LINES = 14

@@ -3,14 +3,14 @@
 import sys
 import time
 
-from fitkit.checks import one_of
+from fitkit._utils.checks import one_of
+from fitkit._utils.layers import doubled_activation
+from fitkit._utils.names import abridged
 from fitkit.display import notebook
 from fitkit.display.screens import NotebookScreen, PlainScreen, Screen, TerminalScreen
 from fitkit.display.text import count_of, format_duration, format_value
-from fitkit.layers import doubled_activation
-from fitkit.names import abridged
-from fitkit.training.callback import Logs, RunCallback, Stage
-from fitkit.training.distributed import is_first_rank
+from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.engine.distributed import is_first_rank
 
 REDRAW_SECONDS = 0.1
 QUIET_SECONDS = 2.0  # an epoch that ends a silence this long always gets its row

@@ -1,0 +1,69 @@
+"""`compile(torch_compile=True)`: the forward and backward pass through `torch.compile`."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.data.batch import Batch
+from fitkit.engine.setup import Compiled
+from fitkit.objectives.forward import Result
+
+MOST_VARIANTS = 3
+# For each module, its compiled function and its dropout layers' stand-in `forward`, kept from fit to fit.
+_BY_MODULE: WeakKeyDictionary[nn.Module, tuple[Callable[..., Result], dict[nn.Module, Any]]] = WeakKeyDictionary()
+
+
+class CompiledLoss:
+    """torch.compile bakes Python's numbers in, so a scheduled one would compile again in every epoch.
+
+    The rate of an nn.Dropout therefore goes in as a tensor. Other rates and label smoothing cannot, so
+    after a few of their values the step runs uncompiled.
+    """
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
+        self.has_checked_data = False
+        if compiled.module not in _BY_MODULE:
+            # A copy for each module, since torch.compile allows one piece of code only eight versions.
+            own = FunctionType(Compiled.compute.__code__.replace(), Compiled.compute.__globals__)
+            _BY_MODULE[compiled.module] = torch.compile(own), {}
+        self._function, known = _BY_MODULE[compiled.module]
+        places = list(compiled.settings.dropouts.values())
+        self._stand_ins = {
+            layer: known.setdefault(layer, partial(_dropout, torch.zeros((), device=compiled.device)))
+            for layer, _ in places
+            if type(layer) is nn.Dropout and not layer.inplace and "forward" not in vars(layer)
+        }
+        self._baked = [(layer, key) for layer, key in places if layer not in self._stand_ins]
+        self._variants: set[tuple[float, ...]] = set()
+        self._is_compiled = True
+
+    def refresh(self) -> None:
+        self._forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
+        for layer, forward in self._forwards.items():
+            forward.args[0].fill_(layer.p)
+        variant = (self.compiled.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
+        if len(self._variants) < MOST_VARIANTS:
+            self._variants.add(variant)
+        self._is_compiled = variant in self._variants
+
+    def __call__(self, batch: Batch) -> Result:
+        if not (self.has_checked_data and self._is_compiled):
+            self.has_checked_data = True  # the first batch runs plainly, so that its errors are ours
+            return self.compiled.compute(batch)
+        for layer, forward in self._forwards.items():
+            vars(layer)["forward"] = forward
+        try:
+            return self._function(self.compiled, batch)
+        finally:
+            for layer in self._forwards:
+                del vars(layer)["forward"]
+
+
+def _dropout(rate: Tensor, x: Tensor) -> Tensor:
+    return (x * (torch.rand_like(x, dtype=torch.float32) >= rate) / (1 - rate)).to(x.dtype)

@@ -1,0 +1,168 @@
+"""Calling torch's fused Adam, AdamW and SGD kernels on the optimizer's own state, without its Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fitkit._utils import private
+
+Kernel = Callable[[list[Tensor]], None]
+
+
+class FusedUpdate:
+    """Options are read from the groups at every step, so an edit takes effect at once."""
+
+    def __init__(self, optimizer: Optimizer, allowed: bool) -> None:
+        self.optimizer = optimizer
+        self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
+        self.is_safe = False
+        self._gradients: object = None
+        self._calls: list[tuple[Kernel, list[Any]]] = []
+        self._held: list[Any] = []  # so that no other object can take one of their ids
+        self._prepared_as: list[Any] = []
+        self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
+        self._prepared_for: tuple[bool, ...] | None = None  # which gradients and momenta are absent
+
+    def refresh(self) -> None:
+        optimizer = self.optimizer
+        self.is_safe = self.allowed and not private.is_step_observed(optimizer)
+        if not self.is_safe:
+            return
+        groups = optimizer.param_groups
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self.is_safe = not any(map(private.has_tensor_hooks, self._parameters))
+        if self._fingerprint(self._parts()) != self._prepared_as:
+            self._prepared_for = None
+
+    def step(self, gradients: object = None) -> bool:
+        """Update the parameters, or return False where `optimizer.step` has to.
+
+        While `gradients` is the same object, each `.grad` is known to be the same tensor as last time.
+        """
+        if not self.is_safe:
+            return False
+        is_sgd = type(self.optimizer) is SGD
+        if gradients is None or gradients is not self._gradients or is_sgd or self._prepared_for is None:
+            which = tuple([parameter.grad is None for parameter in self._parameters])
+            if is_sgd:
+                which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
+            if which != self._prepared_for and not self._prepare(which):
+                return False
+            self._calls = [(kernel, [parameter.grad for parameter in each]) for kernel, each in self._kernels]
+        private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
+        try:
+            for kernel, tensors in self._calls:
+                kernel(tensors)
+        finally:
+            private.set_grad_enabled(True)
+        self._gradients, self._calls = gradients, self._calls if gradients else []
+        return True
+
+    def _prepare(self, which: tuple[bool, ...]) -> bool:
+        self._kernels, self._prepared_for = [], None
+        for group in self.optimizer.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not parameters:
+                continue
+            if group["differentiable"] or group["foreach"] is not None or not _are_fusable(parameters):
+                self.allowed = self.is_safe = False
+                return False
+            states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
+            kernel = (_sgd if type(self.optimizer) is SGD else _adam)(self.optimizer, group, parameters, states)
+            if kernel is None:  # the optimizer has yet to make its state
+                return False
+            self._kernels.append((kernel, parameters))
+        self._prepared_for, self._held = which, self._parts()
+        self._prepared_as = self._fingerprint(self._held)
+        return True
+
+    def _fingerprint(self, parts: list[Any]) -> list[Any]:
+        options = [group.get("amsgrad") for group in self.optimizer.param_groups]
+        return [*map(id, parts), *[parameter.data_ptr() for _, each in self._kernels for parameter in each], *options]
+
+    def _parts(self) -> list[Any]:
+        """The objects that the kernels hold, any of which a callback might replace."""
+        states = [value for state in self.optimizer.state.values() for value in state.values()]
+        return [*self.optimizer.param_groups, *self._parameters, *states]
+
+
+def _are_fusable(parameters: list[Any]) -> bool:
+    """The kernels walk raw memory, and on the CPU skip half precision without a word."""
+    first = parameters[0]
+    return (
+        len(set(parameters)) == len(parameters)
+        and first.dtype in (torch.float32, torch.float64)
+        and first.device.type in ("cpu", "cuda")
+        and all(type(p) is nn.Parameter and (p.dtype, p.device) == (first.dtype, first.device) for p in parameters)
+        and all(p.grad.layout == torch.strided and _is_laid_out_like(p, p.grad) for p in parameters)
+    )
+
+
+def _is_laid_out_like(parameter: Tensor, tensor: Tensor) -> bool:
+    layouts = (torch.contiguous_format, torch.channels_last)
+    return any(parameter.is_contiguous(memory_format=f) and tensor.is_contiguous(memory_format=f) for f in layouts)
+
+
+def _state_lists(parameters: list[Any], states: list[dict[str, Any]], *keys: str) -> list[list[Tensor]] | None:
+    lists: list[list[Any]] = [[state.get(key) for state in states] for key in keys]
+    is_ready = all(
+        t is not None and _is_laid_out_like(p, t) for each in lists for p, t in zip(parameters, each, strict=True)
+    )
+    return lists if is_ready else None
+
+
+def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
+    keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+    if (lists := _state_lists(parameters, states, *keys)) is None:
+        return None
+    means, squares, maxima = [*lists, []][:3]
+    # The step counts become views of one tensor, which one addition moves on. They stay where the optimizer
+    # keeps them, usually the CPU, so the CUDA kernel gets a twin.
+    counts = torch.stack([state["step"] for state in states])
+    for state, count in zip(states, counts.unbind(), strict=True):
+        state["step"] = count
+    twin = counts.to(parameters[0].device, torch.float32, non_blocking=True)
+    kernel_steps = twin.unbind()
+    counters: list[Any] = [counts.numpy() if counts.is_cpu else counts, *[twin] * (twin is not counts)]
+    is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
+    fused = private.fused_adamw if is_decoupled else private.fused_adam
+
+    def kernel(gradients: list[Tensor]) -> None:
+        for counter in counters:
+            counter += 1
+        beta1, beta2 = group["betas"]
+        fused(
+            *(parameters, gradients, means, squares, maxima, kernel_steps),
+            lr=float(group["lr"]),
+            beta1=float(beta1),
+            beta2=float(beta2),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=bool(maxima),
+            maximize=group["maximize"],
+        )
+
+    return kernel
+
+
+def _sgd(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
+    lists = _state_lists(parameters, states, "momentum_buffer") if group["momentum"] else [[]]
+    if lists is None:
+        return None
+
+    def kernel(gradients: list[Tensor]) -> None:
+        private.fused_sgd(
+            *(parameters, gradients, lists[0]),
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=float(group["lr"]),
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+            is_first_step=False,
+        )
+
+    return kernel

@@ -1,0 +1,90 @@
+"""Evaluating many small batches as one, where each row's output is shown not to depend on the others."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils import private
+from fitkit._utils.rng import Generators
+from fitkit.accel.recording import depends_on_values
+from fitkit.data.arrays import ArraySource
+from fitkit.data.batch import leaves
+from fitkit.data.sources import Source
+
+# All that a merged batch may allocate: about a CPU's cache, or enough to occupy a GPU.
+CPU_BYTES = 4 << 20
+DEVICE_BYTES = 128 << 20
+PRIMES = (11, 13, 17, 19, 23)
+
+
+class Unmergeable(Exception):
+    pass
+
+
+class _Probe(private.DispatchMode):
+    """Weighs what a forward pass allocates, and stops it before it mixes rows or changes the module.
+
+    `rows` is a prime that divides no other size, so a tensor's size shows whether it has an entry per row.
+    """
+
+    def __init__(self, rows: int, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.rows, self.bytes = rows, 0
+        self._own = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = private.named_arguments(operator, args, kwargs)
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        written = named.get("out", first) if private.is_in_place(operator) else None
+        if named.get("training") or (written is not None and written.untyped_storage().data_ptr() not in self._own):
+            raise Unmergeable
+        if first is not None and first.ndim and not operator.is_view:
+            axes = leaves([named.get("dim"), named.get("dims")])
+            if depends_on_values(operator, args) or any(first.shape[axis % first.ndim] == self.rows for axis in axes):
+                raise Unmergeable
+        result = operator(*args, **kwargs)
+        made = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        loses_rows = any(map(self._has_rows, leaves(args))) and not any(map(self._has_rows, made))
+        if loses_rows or any(tensor.shape.count(self.rows) > 1 for tensor in made):
+            raise Unmergeable
+        if not operator.is_view:
+            self.bytes += sum(tensor.nbytes for tensor in made)
+            self._own |= {tensor.untyped_storage().data_ptr() for tensor in made}
+        return result
+
+    def _has_rows(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.numel() > 0 and value.numel() % self.rows == 0
+
+
+def merged_if_safe(source: Source, forward: Callable[[Any], Any], module: nn.Module) -> Source:
+    """`forward` must be pure, since it is tried out: on a few rows, and on those within a merged batch."""
+    if not isinstance(source, ArraySource) or len(source.sizes) < 2 or source.ranks.size > 1:
+        return source
+    table, size = source.table, source.sizes[0]
+    room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
+    shapes = [*table.shapes().values(), *(parameter.shape for parameter in module.parameters())]
+    rows = next((prime for prime in PRIMES if all(length % prime for shape in shapes for length in shape)), 0)
+    if not rows or 2 * max(size, rows) * table.row_bytes > room:
+        return source
+    try:
+        with Generators(table.device, torch_only=True).kept():
+            few = source.sample(rows).x
+            with _Probe(rows, leaves(few)) as probe:
+                alone = leaves(forward(few))
+            factor = min(len(source.sizes), room // (size * (probe.bytes // rows + table.row_bytes)))
+            if factor < 2:
+                return source
+            stride = max(2, math.ceil(factor * size / rows))  # each `stride`th row is then one of the few
+            in_company = leaves(forward(source.sample(rows * stride).x))
+            is_alike = all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
+    except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+        return source  # it may insist on its batch size, or the real pass will explain what is wrong
+    return source.merged(factor) if is_alike else source
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    margin = 1e-5 * float(first.abs().max())
+    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-5, atol=margin)

@@ -1,0 +1,147 @@
+"""Running a function of a batch from its recording, where that is safe and pays."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.accel.cuda_graph import CudaGraph, can_be_graph
+from fitkit.accel.masks import Masks
+from fitkit.accel.purity import Inspection
+from fitkit.accel.recording import Recorder
+from fitkit.accel.rewrites import Rewrites
+from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
+from fitkit.engine.setup import Compiled
+
+FREE_RECORDINGS = 6
+CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
+MOST_RECORDINGS = 32
+FEWEST_CALLS = 24
+
+
+class Shortcut:
+    """A recording is only a cache: with or without one, a call gives the same bits.
+
+    With `masks` the function is a training step, and returns `(result, gradients)`. The next call may
+    overwrite those gradients, but never a result.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Batch], Any],
+        module: nn.Module,
+        device: torch.device,
+        *,
+        allowed: bool,
+        loss: Any = None,
+        watched: Iterable[dict[str, Any]] = (),
+        masks: Masks | None = None,
+        constants: Sequence[Tensor] = (),
+    ) -> None:
+        self.function, self.module, self.device = function, module, device
+        self.loss, self.watched, self.masks, self.constants = loss, watched, masks, constants
+        is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
+        is_tried = device.type in ("cpu", "cuda")
+        self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
+        self.is_safe = self._can_record = False
+        self.inspection: Inspection | None = None
+        self._calls = self._recordings_made = 0
+
+    @classmethod
+    def for_loss(
+        cls, function: Callable[[Batch], Any], compiled: Compiled, *, allowed: bool, **options: Any
+    ) -> "Shortcut":
+        return cls(
+            function,
+            compiled.module,
+            compiled.device,
+            allowed=allowed and compiled.options.fast and compiled.own_compute_loss is None,
+            loss=compiled.loss.function,
+            watched=(vars(compiled.loss), compiled.settings.rules),
+            **options,
+        )
+
+    def refresh(self) -> bool:
+        """Call this whenever the user's code may have changed the module. Says whether it had."""
+        if not self.allowed or (self.inspection and self.inspection.is_current()):
+            return False
+        self.inspection = inspection = Inspection(self.module, self.loss, self.watched)
+        self.is_safe = self._can_record = inspection.is_pure
+        self._recordings: dict[Hashable, Callable[..., Any]] = {}
+        self._seen: set[Hashable] = set()
+
+        def has(kind: Any) -> bool:
+            return any(isinstance(layer, kind) for layer in inspection.layers)
+
+        if self.masks:
+            gains = has((nn.Conv2d, nn.Dropout)) or inspection.mentions("dropout")
+        else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
+            gains = has(nn.Conv2d) and not has(nn.MultiheadAttention)
+        self._is_rewritten = gains and self.device.type == "cpu"
+        return True
+
+    def expect(self, calls: int | None) -> None:
+        """Say how many calls are to come in all, since a recording needs some to earn its cost."""
+        self._can_record &= calls is None or calls >= FEWEST_CALLS
+
+    def __call__(self, batch: Batch) -> Any:
+        if not self.is_safe:
+            return self.function(batch)
+        self._calls += 1
+        x, y, weight = batch
+        if type(x) is Tensor and type(y) is Tensor and weight is None:
+            inputs = [x, y]
+            key: Hashable = x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype, x.requires_grad
+        else:
+            inputs = leaves(batch)
+            if not all(type(leaf) is Tensor for leaf in inputs):
+                return self.function(batch)
+            key = (
+                _describe(x)
+                if y is None and weight is None and type(x) is Tensor
+                else repr(map_leaves(_describe, batch))
+            )
+        if replay := self._recordings.get(key):
+            return replay(*inputs)
+        if self._is_worth_recording(key) and not any(tensor.requires_grad for tensor in inputs):
+            return self._record(key, batch, inputs)
+        return self._run(batch, lambda supply: supply())
+
+    def _run(self, batch: Batch, obtain: Callable[[Callable[[], Tensor]], Tensor]) -> Any:
+        if not self._is_rewritten:
+            return self.function(batch)
+        with Rewrites(self.masks, obtain) as rewrites:
+            result = self.function(batch)
+        return map_tensors(rewrites.as_seen, result)
+
+    def _is_worth_recording(self, key: Hashable) -> bool:
+        is_repeat = key in self._seen
+        if len(self._seen) < 10 * MOST_RECORDINGS:
+            self._seen.add(key)
+        is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
+        return self._can_record and is_repeat and is_earned and len(self._recordings) < MOST_RECORDINGS
+
+    def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
+        assert self.inspection is not None
+        self._recordings_made += 1
+        inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
+        recorder = Recorder(inputs, [*self.inspection.tensors, *self.constants])
+        with recorder:
+            result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
+            if self.masks is None:
+                result = map_tensors(recorder.own_copy, result)
+            else:
+                result = map_tensors(recorder.own_copy, result[0]), result[1]
+        replay = recorder.function(result)
+        if replay is None or not self.inspection.is_current():
+            self._can_record = False
+        elif can_be_graph(recorder):
+            self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
+        else:
+            self._recordings[key] = replay
+        return result
+
+
+def _describe(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

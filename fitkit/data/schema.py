@@ -1,0 +1,174 @@
+"""The rules that turn the user's arrays and batches into what one module takes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils.layers import first_width
+from fitkit.data.batch import Batch, Blank, as_batch, count_rows, map_leaves, named_leaves, target_of
+from fitkit.data.columns import Column, in_known_order, is_pandas, numbers_of
+
+NO_TARGETS = (
+    "The loss needs targets, but the data has inputs only. Pair them in one tuple: "
+    "fit((X, y)) or evaluate((X, y)), not fit(X, y). For an autoencoder, use fit((X, X))."
+)
+
+
+@dataclass
+class Reader:
+    """Floats take the module's dtype, labels become int64, and frames are matched by column name."""
+
+    module: nn.Module
+    device: torch.device
+    headings: dict[str, list[str]] = field(default_factory=dict)
+    check_finite: bool = True
+    needs_targets: bool = False
+    # Checks targets before they reach the device, and flags the rows that have only ignored labels.
+    screen: Callable[[Any], Tensor | None] | None = None
+
+    def __post_init__(self) -> None:
+        floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
+        self.dtype = next(floats, torch.get_default_dtype())
+        self._fitted_headings = dict(self.headings)
+        embeddings = (nn.Embedding, nn.EmbeddingBag)
+        self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
+
+    def columns(self, data: Batch) -> dict[str, Column]:
+        """Every array of `data`, checked, by name."""
+        self._check_targets_present(data)
+        raw = named_leaves(data)
+        columns = {name: self.column(name, values) for name, values in raw.items()}
+        check_rows_pair_up({name: raw[name] if is_pandas(raw[name]) else columns[name] for name in raw})
+        if self.check_finite:
+            for name, column in columns.items():
+                column.check_finite(name, self.headings.get(name) if is_pandas(raw[name]) else None)
+        return columns
+
+    def batch(self, raw: Any, *, copy: bool) -> Batch:
+        """One batch of a loader or a list, on the device."""
+        x, y, weight = as_batch(tuple(raw) if isinstance(raw, list) else raw)
+        y = _as_tuple_if_collated(y, None)
+        x = _as_tuple_if_collated(x, y)
+        batch = Batch(self._part("x", x, copy), self._part("y", y, copy), self._part("weight", weight, copy))
+        if batch.weight is not None and batch.weight.shape[1:] == (1,):
+            batch = batch._replace(weight=batch.weight[:, 0])
+        self._check_targets_present(batch)
+        blank = self.blank_rows(batch)
+        if blank is not None and blank.all():
+            batch = Blank(*batch)
+        return batch
+
+    def to_device(self, batch: Batch) -> Batch:
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.to(self.device, non_blocking=self.device.type == "cuda")
+            return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+        return map_leaves(move, batch)  # type: ignore[no-any-return]
+
+    def blank_rows(self, batch: Batch) -> Tensor | None:
+        """Check targets and weights, and flag the rows with only ignored labels. `None` if there are none."""
+        if (weight := batch.weight) is not None:
+            if not isinstance(weight, Tensor) or weight.shape != (count_rows(batch),):
+                raise ValueError(f"weight must hold one number per row, got shape {tuple(np.shape(weight))}.")
+            if not (lowest := weight.min().item()) >= 0:
+                raise ValueError(f"Row weights must be 0 or more, got {lowest}.")
+        return self.screen(target_of(batch)) if self.screen else None
+
+    def _check_targets_present(self, batch: Batch) -> None:
+        if self.needs_targets and target_of(batch) is None:
+            hint = " A Dataset must return (inputs, target), or a dict with the key 'labels'."
+            raise ValueError(NO_TARGETS + hint * isinstance(batch.x, Mapping))
+
+    def _part(self, name: str, part: Any, copy: bool) -> Any:
+        if isinstance(part, Tensor):
+            return part.to(self._dtype(name, part), copy=copy)
+        if isinstance(part, Mapping):
+            return {key: self._part(f"{name}[{key!r}]", item, copy) for key, item in part.items()}
+        if type(part) is tuple:
+            return tuple(self._part(f"{name}[{index}]", item, copy) for index, item in enumerate(part))
+        if isinstance(part, np.ndarray) or is_pandas(part) or is_nested_numbers(part):
+            return self.column(name, part).take(slice(None))
+        if name == "y" and isinstance(part, list) and part and isinstance(part[0], str):
+            numbers_of(name, part)
+        return part
+
+    def column(self, name: str, raw: Any) -> Column:
+        # The name of a lone target column says nothing about order.
+        if is_pandas(raw) and raw.ndim == 2 and (name.startswith("x") or raw.shape[1] > 1):
+            raw = in_known_order(name, raw, self._known_headings(name, [str(each) for each in raw.columns]))
+        values = numbers_of(name, raw)
+        if name == "weight" and values.shape[1:] == (1,):
+            values = values[:, 0]
+        if name == "x" and values.ndim == 1 and (width := first_width(self.module)):
+            if width > 1:
+                raise ValueError(
+                    f"The first layer takes rows of {width} features, but x has shape {tuple(values.shape)}. "
+                    "A single sample needs an axis for its row: x[None]."
+                )
+            values = values[:, None]
+        return Column(values, self._dtype(name, values))
+
+    def _known_headings(self, name: str, headings: list[str]) -> list[str]:
+        """Inputs may come as a dict now, having come as a tuple before."""
+        earlier = [known for other, known in self._fitted_headings.items() if other[0] == name[0]]
+        alike = [known for known in earlier if sorted(known) == sorted(headings)]
+        return self.headings.setdefault(name, [*alike, *earlier, headings][0])
+
+    def _dtype(self, name: str, values: Any) -> torch.dtype:
+        is_tensor = isinstance(values, Tensor)
+        if name == "weight" or (values.is_floating_point() if is_tensor else values.dtype.kind == "f"):
+            return self.dtype
+        if values.is_complex() if is_tensor else values.dtype.kind == "c":
+            return self.dtype.to_complex()
+        is_target = name.startswith("y") or name == "x['labels']"
+        if is_tensor:
+            return torch.int64 if is_target and values.dtype != torch.bool else values.dtype
+        if is_target:
+            return torch.int64
+        if self.keeps_integers:
+            return torch.bool if values.dtype.kind == "b" else torch.int64
+        return self.dtype
+
+
+def check_rows_pair_up(arrays: dict[str, Any]) -> int:
+    """The number of rows, which every array must share, as must the indexes of pandas objects."""
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(
+            f"All arrays must have the same number of rows, but {found}. "
+            "Several inputs go in a tuple, not a list: ((x1, x2), y)."
+        )
+    if not any(lengths.values()):
+        raise ValueError("The data is empty: it has no rows.")
+    indexes = [(name, array.index) for name, array in arrays.items() if is_pandas(array)]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            raise ValueError(
+                f"The index of {name} differs from that of {indexes[0][0]}, so their rows may not belong "
+                f"together. Align them with {name}.loc[{indexes[0][0]}.index], or pair them by position "
+                f"with {name}.to_numpy()."
+            )
+    return max(lengths.values())
+
+
+def is_nested_numbers(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, int | float | np.number | np.bool_)
+
+
+def _as_tuple_if_collated(part: Any, target: Any) -> Any:
+    """default_collate turns a tuple of inputs into a list. A list of ragged items stays one argument."""
+    if isinstance(part, list) and part and all(isinstance(item, Tensor) and item.ndim for item in part):
+        lengths = {len(item) for item in part} | ({len(target)} if isinstance(target, Tensor) else set())
+        if len(lengths) == 1:
+            return tuple(part)
+    return part

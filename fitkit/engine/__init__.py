@@ -1,0 +1,1 @@
+"""A complete, plain training library. Start reading at `loop.py`."""

@@ -1,0 +1,130 @@
+"""Means over a pass, worked out many batches at a time so that no step waits for the device."""
+
+import operator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitkit._utils.rng import Generators
+from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
+from fitkit.data.dist import Ranks
+from fitkit.engine.setup import Compiled
+from fitkit.objectives.forward import Result
+from fitkit.objectives.losses import Count
+from fitkit.objectives.metrics import Meter
+from fitkit.objectives.scores import quotient
+
+MOST_BATCHES = 256
+MOST_ELEMENTS = 1 << 19
+
+
+class Tally:
+    def __init__(self, compiled: Compiled, ranks: Ranks, with_metrics: bool = True) -> None:
+        self.loss, self.device, self.ranks = compiled.loss, compiled.device, ranks
+        metrics = compiled.metrics if with_metrics else {}
+        self.meter = Meter(metrics, compiled.loss, compiled.device)
+        runs_users_code = not all(isinstance(metric, str) for metric in metrics.values())
+        self._generators = Generators(self.device) if runs_users_code else None
+        self._room = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.meter.reset()
+        self._pending: list[tuple[Result, Any, Count]] = []
+        self._stacks: dict[str, list[tuple[Tensor, Any]]] = {}  # each batch's value, and its count
+
+    def add(self, result: Result, batch: Batch) -> None:
+        if len(self._pending) >= self._room:
+            self._flush()
+            elements = sum(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
+            self._room = min(MOST_BATCHES, MOST_ELEMENTS // elements)
+        target = target_of(batch) if self.meter.metrics else None
+        self._pending.append((result, target, self.loss.count(batch)))
+
+    def rehearse(self, result: Result, batch: Batch) -> None:
+        """Try the metrics on the first batch, so that one that does not fit fails before any update."""
+        if (
+            self.meter.metrics
+            and target_of(batch) is None
+            and any(isinstance(m, str) for m in self.meter.metrics.values())
+        ):
+            raise ValueError("Metrics need targets, but the data has inputs only. Pass (X, y).")
+        self._update_metrics([(result.get("output"), target_of(batch))])
+        self.meter.reset()
+
+    def means(self) -> dict[str, float]:
+        """The means so far, over every process."""
+        self._flush()
+        sums: dict[str, tuple[float, float]] = {}
+        for part in self.ranks.gather({name: self._sums(name) for name in self._stacks}):
+            for name, (total, count) in part.items():
+                so_far = sums.get(name, (0.0, 0.0))
+                sums[name] = so_far[0] + total, so_far[1] + count
+        if not sums or sums["loss"][1] == 0:
+            raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
+        means = {name: quotient(*pair) for name, pair in sums.items()}
+        return {"loss": means.pop("loss"), **self.meter.compute(self.ranks), **means}
+
+    def state_dict(self) -> dict[str, Any]:
+        # Copies, because a view would be saved with all of its chunk.
+        own = map_tensors(lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks})
+        return {**own, "room": self._room, "meter": self.meter.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending, self._stacks = map_tensors(lambda t: t.to(self.device), (state["pending"], state["stacks"]))
+        self._room = state["room"]
+        self.meter.load_state_dict(state["meter"])
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if not pending:
+            return
+        for name in {name: None for result, _, _ in pending for name in result if name != "output"}:
+            values, counts = zip(*[(each[name], count) for each, _, count in pending if name in each], strict=True)
+            stacked = torch.stack(counts) if set(map(type, counts)) == {Tensor} else counts
+            self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
+        self._update_metrics([(result.get("output"), target) for result, target, _ in pending])
+
+    def _sums(self, name: str) -> tuple[float, float]:
+        values: list[float] = []
+        counts: list[float] = []
+        for stack, sizes in self._stacks[name]:
+            values += stack.tolist()
+            counts += sizes.tolist() if isinstance(sizes, Tensor) else map(float, sizes)
+        is_sum = name == "loss" and self.loss.reduction == "sum"
+        return sum(values if is_sum else map(operator.mul, values, counts)), sum(counts)
+
+    def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
+        if not (self.meter.metrics and pairs):
+            return
+        state = self._generators and self._generators.state_dict()
+        for _, alike in groupby(pairs, key=_trailing_shapes):
+            self.meter.update(*_joined(list(alike)))
+        if self._generators and state:
+            self._generators.load_state_dict(state)
+
+
+def _trailing_shapes(pair: tuple[Any, Any]) -> object:
+    """Equal for the batches that can be joined row after row."""
+    output, target = pair
+    if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim:
+        return tuple(output.shape)[1:], tuple(target.shape)[1:], target.dtype
+    parts = leaves(pair)
+    if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
+        return [part.shape[1:] for part in parts]
+    return object()
+
+
+def _joined(pairs: list[tuple[Any, Any]]) -> Any:
+    if len(pairs) == 1:
+        return map_tensors(_widened, pairs[0])
+    if all(isinstance(part, Tensor) for part in pairs[0]):
+        return [_widened(torch.cat(column)) for column in zip(*pairs, strict=True)]
+    columns = zip(*map(leaves, pairs), strict=True)
+    return with_leaves(pairs[0], [_widened(torch.cat(column)) for column in columns])
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values

@@ -1,0 +1,83 @@
+"""The one evaluation pass."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fitkit._utils.rng import Generators
+from fitkit.accel.merging import merged_if_safe
+from fitkit.accel.trace_cache import Shortcut
+from fitkit.data.arrays import ArraySource
+from fitkit.data.batch import Batch, Blank
+from fitkit.data.dist import ALONE, Ranks
+from fitkit.data.sources import Source
+from fitkit.engine.accumulator import Tally
+from fitkit.engine.modes import Modes
+from fitkit.engine.setup import Compiled
+from fitkit.objectives.forward import explaining_misfit
+
+# In a single pass with fewer of both, looking for shortcuts costs more than they save.
+FEWEST_BATCHES = 16
+FEWEST_ROWS = 512
+
+
+class Evaluation:
+    """The loss and metrics of one source, as often as asked."""
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        source: Source,
+        modes: Modes,
+        ranks: Ranks = ALONE,
+        *,
+        repeats: bool = False,
+        with_metrics: bool = True,
+        most_batches: int | None = None,
+    ) -> None:
+        self.source, self.modes, self.most_batches = source, modes, most_batches
+        self.tally = Tally(compiled, ranks, with_metrics)
+        self.device = compiled.device
+        is_worthwhile = repeats or is_long(source)
+        self.compute = Shortcut.for_loss(compiled.compute, compiled, allowed=is_worthwhile)
+        self._forward = partial(compiled.options.forward, compiled.module, compiled.device)
+        # Only torch's own losses are known to give the same mean at any batch size.
+        self._may_merge = compiled.loss.is_torch and most_batches in (None, source.steps)
+        self._batches, self._repeats = source, repeats
+
+    def __call__(self, *, keep_generators: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
+        with self.modes.evaluating(), torch.no_grad():
+            if not (is_undisturbed and self.compute.is_safe) and self.compute.refresh():
+                is_safe = self.compute.is_safe and self._may_merge
+                self._batches = (
+                    merged_if_safe(self.source, self._forward, self.modes.module) if is_safe else self.source
+                )
+                self.compute.expect(None if self._repeats else self._batches.steps)
+            torch_only = self.compute.is_safe and isinstance(self.source, ArraySource)
+            generators = Generators(self.device, self.source.generator, torch_only)
+            state = generators.state_dict() if keep_generators else None
+            try:
+                self.tally.reset()
+                for batch, result in results_of(self.compute, islice(self._batches, self.most_batches)):
+                    self.tally.add(result, batch)
+                return self.tally.means()
+            finally:
+                if state:
+                    generators.load_state_dict(state)
+
+
+def results_of(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:
+    batches = (batch for batch in batches if type(batch) is not Blank)
+    for batch in islice(batches, 1):
+        with explaining_misfit(batch):
+            result = compute(batch)
+        yield batch, result
+    for batch in batches:
+        yield batch, compute(batch)
+
+
+def is_long(source: Source) -> bool:
+    return source.steps is None or source.steps >= FEWEST_BATCHES or (source.rows or 0) >= FEWEST_ROWS

@@ -1,0 +1,118 @@
+"""Everything that `compile` decides."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fitkit._utils.checks import number, one_of, whole_number
+from fitkit.data.batch import Batch
+from fitkit.objectives.forward import Result, as_result, call, score, without_wrapping
+from fitkit.objectives.losses import Loss
+from fitkit.optim.optimizers import needs_closure
+from fitkit.optim.settings import Settings, check_name
+
+_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Options:
+    """The options of `compile` that are not settings."""
+
+    augment: Callable[[Batch], Batch] | None = None
+    scheduler: Any = None
+    clip_grad_norm: float | None = None
+    accumulate: int = 1
+    precision: str | None = None
+    torch_compile: bool = False
+    fast: bool = True
+
+    def __post_init__(self) -> None:
+        if self.augment is not None and not callable(self.augment):
+            raise TypeError(f"augment must be a function from a Batch to a Batch, got {self.augment!r}.")
+        if not (self.scheduler in (None, "one_cycle") or callable(self.scheduler)):
+            raise (ValueError if isinstance(self.scheduler, str) else TypeError)(
+                "scheduler must be 'one_cycle' or a function of the optimizer, such as "
+                f"lambda optimizer: StepLR(optimizer, 10); got {self.scheduler!r}."
+            )
+        if self.clip_grad_norm is not None:
+            self.clip_grad_norm = number("clip_grad_norm", self.clip_grad_norm, positive=True)
+        self.accumulate = whole_number("accumulate", self.accumulate)
+        one_of("precision", self.precision, _PRECISIONS)
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, _PRECISIONS[self.precision]) if self.precision else nullcontext()
+
+    def forward(self, module: nn.Module, device: torch.device, x: Any) -> Any:
+        with self.autocast(device):
+            return without_wrapping(call(module, x))
+
+
+@dataclass
+class Compiled:
+    module: nn.Module
+    device: torch.device
+    optimizer: torch.optim.Optimizer
+    loss: Loss
+    metrics: dict[str, Any]
+    settings: Settings
+    options: Options
+    own_compute_loss: Callable[[Batch], Any] | None  # a subclass's, in place of the standard one
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self.needs_closure = needs_closure(self.optimizer)
+        if self.needs_closure and (options.accumulate > 1 or options.clip_grad_norm or options.precision == "fp16"):
+            raise ValueError(
+                f"{type(self.optimizer).__name__} evaluates the loss several times in a step, so it cannot "
+                "be combined with accumulate, clip_grad_norm or precision='fp16'."
+            )
+        self.scaler = torch.amp.GradScaler(self.device.type) if options.precision == "fp16" else None
+        are_named = all(isinstance(metric, str) for metric in self.metrics.values())
+        self.calls_only_the_module = are_named and options.augment is None
+        self.first_settings: dict[str, Any] = {}
+        self.epochs_trained = 0
+
+    def begin_with(self, settings: dict[str, Any]) -> None:
+        """Apply the settings given to `compile`."""
+        for name in settings:
+            check_name(name)
+        self.settings.set({name: value for name, value in settings.items() if value is not None})
+        self.settings.apply_exemption()
+        self.note_settings()
+
+    def note_settings(self) -> None:
+        """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
+        options = self.optimizer.defaults | (vars(self.loss.function) if self.loss.is_torch else {})
+        # Flags that are off are left out, since each torch release adds some.
+        self.first_settings = {
+            name: repr(value)
+            for name, value in options.items()
+            if not (name.startswith("_") or name == "training" or value is None or value is False)
+        }
+        for name, weights in self.loss.function.named_buffers() if self.loss.is_torch else ():
+            self.first_settings[f"the loss's {name}"] = weights.float().tolist()
+        for name, values in self.settings.state_dict()["values"].items():
+            distinct = set(values.values())
+            self.first_settings[name] = values if len(distinct) > 1 else max(distinct, default=None)
+
+    def compute(self, batch: Batch) -> Result:
+        """The loss of one batch, and its output if a metric needs it."""
+        with self.options.autocast(self.device):
+            if self.own_compute_loss is None:
+                result = score(self.module, self.loss, batch)
+            else:
+                result = as_result(self.own_compute_loss(batch), batch)
+                if self.loss.function is None:
+                    self.loss.task.learn(result.get("output"), batch.y)
+        if not self.metrics:
+            result.pop("output", None)
+        elif "output" not in result:
+            raise ValueError(
+                "Metrics need the module's output. Return it beside the loss: as 'output' in the dict of "
+                "compute_loss, or as `logits` in the module's own result."
+            )
+        return result

@@ -1,0 +1,1 @@
+"""What a model is scored by: losses, metrics, class weights and the meaning of its outputs."""

@@ -1,0 +1,1 @@
+"""Optimizers, schedulers and the settings that can change while training."""

@@ -1,0 +1,76 @@
+"""Building, checking and resetting torch optimizers."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fitkit._utils.checks import one_of
+from fitkit._utils.names import abridged
+
+
+def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: Any) -> Optimizer:
+    """Frozen parameters are included, so that they train once they are unfrozen."""
+    if not parameters:
+        raise ValueError("The module has no parameters to train.")
+    if isinstance(spec, str):
+        kinds = {
+            name.lower(): kind
+            for name, kind in vars(torch.optim).items()
+            if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+        }
+        one_of("An optimizer given by name", spec.lower(), sorted(kinds))
+        spec = kinds[spec.lower()]
+    if isinstance(spec, Optimizer):
+        optimizer = spec
+        if any(optimizer.state.values()):  # moves the state to where the parameters now are
+            optimizer.load_state_dict(optimizer.state_dict())
+    elif isinstance(spec, type) and _is_required(spec, "lr") and isinstance(lr, float):
+        optimizer = spec(list(parameters.values()), lr=lr)
+    else:
+        optimizer = spec(list(parameters.values())) if callable(spec) else spec
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "optimizer must be a torch.optim name, class or instance, or a function from the parameters "
+            f"to an optimizer; got {optimizer!r:.80}."
+        )
+    if not set(held_by(optimizer)) <= set(parameters.values()):
+        raise ValueError(
+            "The optimizer holds parameters that are not this module's, so they would never train. "
+            "Build it on module.parameters(), or give it by name: compile('adam', ...)."
+        )
+    return optimizer
+
+
+def check_unchanged(known: Mapping[Any, str], parameters: Mapping[str, nn.Parameter], optimizer: Optimizer) -> None:
+    held = set(held_by(optimizer))
+    new = [name for name, p in parameters.items() if p.requires_grad and p not in known and p not in held]
+    if new:
+        raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
+    if not any(parameter.requires_grad for parameter in held):
+        raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
+
+
+def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    return _is_required(type(optimizer).step, "closure")
+
+
+def reset_optimizer(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Adagrad):
+        optimizer.state.clear()
+        return
+    for state in optimizer.state.values():  # Adagrad makes its state when it is built, not at a step
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+
+
+def _is_required(function: Any, name: str) -> bool:
+    parameter = inspect.signature(function).parameters.get(name)
+    return parameter is not None and parameter.default is inspect.Parameter.empty

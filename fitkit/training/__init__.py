@@ -1,1 +1,0 @@
-"""The loop, the step and evaluation, and the state that they keep."""
