@@ -10,16 +10,16 @@ from torch import nn
 
 from fitkit._utils.checks import number, whole_number
 from fitkit._utils.files import PathLike
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit._utils.snapshot import restore_snapshot, take_snapshot
 from fitkit.callbacks.lambda_callback import LambdaCallback
 from fitkit.callbacks.schedule import Schedule
-from fitkit.data.schema import Reader
+from fitkit.data.schema import InputSchema
 from fitkit.engine import state
-from fitkit.engine.callback import Hooks, Logs
-from fitkit.engine.config import Plan
-from fitkit.engine.loop import Run
-from fitkit.engine.setup import Compiled
+from fitkit.engine.callback import CallbackList, Logs
+from fitkit.engine.config import FitConfig
+from fitkit.engine.loop import FitLoop
+from fitkit.engine.setup import TrainSetup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,12 +52,12 @@ class LrSearch:
 
 
 def search_lr(
-    model: Any, compiled: Compiled, reader: Reader, train: Any, start: float, end: float, steps: int, options: Any
+    model: Any, setup: TrainSetup, schema: InputSchema, train: Any, start: float, end: float, steps: int, options: Any
 ) -> LrSearch:
     """A fit with one update in each epoch and a rising rate, undone afterwards."""
     if number("start", start, positive=True) >= number("end", end, positive=True):
         raise ValueError(f"start must be below end, got {start} and {end}.")
-    if any(map(nn.parameter.is_lazy, compiled.module.parameters())):
+    if any(map(nn.parameter.is_lazy, setup.module.parameters())):
         raise ValueError("find_lr cannot undo the making of lazy layers. Call the module on one batch first.")
     lrs = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist()
     losses: list[float] = []
@@ -66,17 +66,17 @@ def search_lr(
         losses.append(logs["loss"])
         model.stop_training = epoch > 5 and logs["loss"] > BLOW_UP * abs(max(losses[:5]))
 
-    plan = Plan(steps, steps_per_epoch=compiled.options.accumulate, **options)
-    hooks = Hooks([Schedule(lr=lambda epoch: lrs[epoch - 1]), LambdaCallback(on_epoch_end=note)])
-    plan.open(compiled, reader, train, None)
-    module = compiled.module
-    before = copy.deepcopy(state.model_state(module, compiled, compiled.loss.task, {}))
+    config = FitConfig(steps, steps_per_epoch=setup.options.accumulate, **options)
+    hooks = CallbackList([Schedule(lr=lambda epoch: lrs[epoch - 1]), LambdaCallback(on_epoch_end=note)])
+    config.open(setup, schema, train, None)
+    module = setup.module
+    before = copy.deepcopy(state.model_state(module, setup, setup.loss.output_spec, {}))
     buffers, gradients = (take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()})
     try:
-        with Generators(compiled.device, plan.train.generator).kept(), suppress(FloatingPointError):
-            Run(model, compiled, plan, hooks).fit()
+        with RNGState(setup.device, config.train.generator).kept(), suppress(FloatingPointError):
+            FitLoop(model, setup, config, hooks).fit()
     finally:
-        state.load_model_state(before, module, compiled, mid_fit=False)
+        state.load_model_state(before, module, setup, mid_fit=False)
         restore_snapshot(module, buffers)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient

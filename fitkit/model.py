@@ -13,28 +13,28 @@ from torch import Tensor, nn
 from fitkit._utils import files
 from fitkit._utils.devices import choose_device
 from fitkit._utils.layers import last_width
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.data.batch import Batch
-from fitkit.data.schema import Reader
+from fitkit.data.schema import InputSchema
 from fitkit.data.sources import Batching, as_inputs, check_keeps_order, like_inputs, open_source
 from fitkit.display.progress import progress_for
 from fitkit.display.summary import Summary
 from fitkit.engine import state
-from fitkit.engine.callback import Hooks
-from fitkit.engine.config import Plan
+from fitkit.engine.callback import CallbackList
+from fitkit.engine.config import FitConfig
 from fitkit.engine.distributed import is_first_rank, join_job
-from fitkit.engine.evaluation import Evaluation
-from fitkit.engine.loop import Run
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.loop import FitLoop
 from fitkit.engine.modes import Modes
 from fitkit.engine.prediction import predict
-from fitkit.engine.setup import Compiled, Options
+from fitkit.engine.setup import TrainOptions, TrainSetup
 from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.objectives.forward import score
 from fitkit.objectives.losses import Loss
 from fitkit.objectives.metrics import name_metrics
-from fitkit.objectives.outputs import Task
+from fitkit.objectives.outputs import OutputSpec
 from fitkit.optim.optimizers import build_optimizer
 from fitkit.optim.settings import Settings, trainables
 
@@ -68,20 +68,20 @@ class Model:
         self.epoch = 0
         self.history: History | None = None
         self.stop_training = False
-        self._compiled: Compiled | None = None
-        self._task: Task | None = None
-        self._headings: dict[str, list[str]] = {}
+        self._setup: TrainSetup | None = None
+        self._output_spec: OutputSpec | None = None
+        self._feature_names: dict[str, list[str]] = {}
         self._is_fitting = False
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         """The `torch.optim` object, once compiled."""
-        return self._compiled.optimizer if self._compiled else None
+        return self._setup.optimizer if self._setup else None
 
     @property
     def settings(self) -> Mapping[str, float]:
         """The value of each setting that applies, or the largest where it differs. `set` changes them."""
-        return MappingProxyType(self._compiled.settings.current() if self._compiled else {})
+        return MappingProxyType(self._setup.settings.current() if self._setup else {})
 
     def compile(
         self,
@@ -122,17 +122,17 @@ class Model:
             **settings: `lr`, `dropout`, `l1`, `max_weight_norm` or `label_smoothing`, as for `set`.
         """
         self._check_idle("compile")
-        options = Options(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
+        options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
         scorer = Loss(loss, outputs)
-        named = name_metrics(metrics, scorer.task)
+        named = name_metrics(metrics, scorer.output_spec)
         built = build_optimizer(optimizer, trainables(self.module, scorer), settings.get("lr"))
         table = Settings(self.module, built, scorer, no_decay)
         is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
         own = None if is_standard else self.compute_loss
-        compiled = Compiled(self.module, self.device, built, scorer, named, table, options, own)
-        compiled.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
-        scorer.task.inherit(self._task)
-        self._compiled, self._task = compiled, scorer.task
+        setup = TrainSetup(self.module, self.device, built, scorer, named, table, options, own)
+        setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
+        scorer.output_spec.inherit(self._output_spec)
+        self._setup, self._output_spec = setup, scorer.output_spec
         return self
 
     def set(self, **settings: Any) -> "Model":
@@ -140,10 +140,10 @@ class Model:
 
         Each takes a number, or values by name glob such as `lr={"backbone.*": 1e-5, "*": 1e-3}`.
         """
-        compiled = self._ready("set")
-        compiled.settings.set(settings)
+        setup = self._ready("set")
+        setup.settings.set(settings)
         if not self._is_fitting:
-            compiled.note_settings()
+            setup.note_settings()
         return self
 
     def fit(
@@ -181,18 +181,18 @@ class Model:
             verbose: 0 for silence, 2 for rows without a bar.
         """
         self._check_idle("fit")
-        compiled = self._ready("fit")
-        plan = Plan(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
-        scheduler = TorchScheduler() if compiled.options.scheduler else None
-        hooks = Hooks([callbacks, scheduler, progress_for(verbose)])
-        plan.open(compiled, self._reader(check_finite, compiled), train, val)
-        run, before = Run(self, compiled, plan, hooks), (self.history, self._headings, self.epoch)
-        self._is_fitting, self._headings = True, plan.headings
+        setup = self._ready("fit")
+        config = FitConfig(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
+        scheduler = TorchScheduler() if setup.options.scheduler else None
+        hooks = CallbackList([callbacks, scheduler, progress_for(verbose)])
+        config.open(setup, self._schema(check_finite, setup), train, val)
+        run, before = FitLoop(self, setup, config, hooks), (self.history, self._feature_names, self.epoch)
+        self._is_fitting, self._feature_names = True, config.feature_names
         try:
             return run.fit()
         except (ValueError, TypeError, OSError):
             if not run.step.updates:  # bad input costs nothing, not even the last History
-                self.history, self._headings, self.epoch = before
+                self.history, self._feature_names, self.epoch = before
             raise
         finally:
             self._is_fitting = False
@@ -201,25 +201,25 @@ class Model:
         self, data: Any, *, batch_size: int | str | None = None, check_finite: bool = True
     ) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
-        compiled = self._ready("evaluate")
-        batching = Batching(batch_size, fast=compiled.options.fast)
-        source = open_source(data, self._reader(check_finite, compiled), batching)
-        return Evaluation(compiled, source, Modes(self.module))(keep_generators=self._is_fitting)
+        setup = self._ready("evaluate")
+        batching = Batching(batch_size, fast=setup.options.fast)
+        source = open_source(data, self._schema(check_finite, setup), batching)
+        return Evaluator(setup, source, Modes(self.module))(keep_rng=self._is_fitting)
 
     def predict(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
         """The raw outputs, one per row and in order. A tuple `x` means several inputs.
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
-        return self._predict(x, batch_size, check_finite, lambda task, output: output)
+        return self._predict(x, batch_size, check_finite, lambda output_spec, output: output)
 
     def predict_proba(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
         """Probabilities, in the shape of the outputs."""
-        return self._predict(x, batch_size, check_finite, Task.probabilities)
+        return self._predict(x, batch_size, check_finite, OutputSpec.probabilities)
 
     def predict_classes(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
         """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
-        return self._predict(x, batch_size, check_finite, Task.classes)
+        return self._predict(x, batch_size, check_finite, OutputSpec.classes)
 
     def compute_loss(self, batch: Batch) -> Any:
         """Override this for an unusual step.
@@ -247,10 +247,10 @@ class Model:
         Each of the `steps` rates gets one update. The keywords are those of `fit`.
         """
         self._check_idle("find_lr")
-        compiled = self._ready("find_lr")
-        reader = self._reader(check_finite, compiled)
+        setup = self._ready("find_lr")
+        schema = self._schema(check_finite, setup)
         options = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "class_weight": class_weight}
-        return search_lr(copy.copy(self), compiled, reader, train, start, end, steps, options)
+        return search_lr(copy.copy(self), setup, schema, train, start, end, steps, options)
 
     def summary(self) -> Summary:
         """Show the layers and their parameter counts."""
@@ -262,42 +262,46 @@ class Model:
     def save(self, path: files.PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
-            files.write_state(path, "model", state.model_state(self.module, self._compiled, self._task, self._headings))
+            files.write_state(
+                path, "model", state.model_state(self.module, self._setup, self._output_spec, self._feature_names)
+            )
 
     def load(self, path: files.PathLike) -> "Model":
         """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
         self._check_idle("load")
-        saved = join_job(self.device).on_first(lambda: files.read_state(path, "model", "checkpoint"))
-        state.check_model_state(path, saved, self.module, self._compiled)
-        state.load_model_state(saved, self.module, self._compiled, mid_fit=False)
-        self._headings = saved["headings"]
-        if self._compiled is None and saved["task"]:
-            self._task = Task(**saved["task"])
+        saved = join_job(self.device).on_first_rank(lambda: files.read_state(path, "model", "checkpoint"))
+        state.check_model_state(path, saved, self.module, self._setup)
+        state.load_model_state(saved, self.module, self._setup, mid_fit=False)
+        self._feature_names = saved["headings"]
+        if self._setup is None and saved["task"]:
+            self._output_spec = OutputSpec(**saved["task"])
         return self
 
-    def _predict(self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[Task, Tensor], Tensor]) -> Any:
+    def _predict(
+        self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[OutputSpec, Tensor], Tensor]
+    ) -> Any:
         check_keeps_order(x)
-        options = self._compiled.options if self._compiled else Options()
-        task = self._task or Task("custom")
-        task.width = last_width(self.module)
+        options = self._setup.options if self._setup else TrainOptions()
+        output_spec = self._output_spec or OutputSpec("custom")
+        output_spec.width = last_width(self.module)
         inputs = as_inputs(x)
-        source = open_source(inputs, self._reader(check_finite, None), Batching(batch_size, fast=options.fast))
-        with Generators(self.device, source.generator).kept() if self._is_fitting else nullcontext():
-            outputs = predict(self.module, self.device, options, source, partial(read, task))
+        source = open_source(inputs, self._schema(check_finite, None), Batching(batch_size, fast=options.fast))
+        with RNGState(self.device, source.generator).kept() if self._is_fitting else nullcontext():
+            outputs = predict(self.module, self.device, options, source, partial(read, output_spec))
         return like_inputs(outputs, inputs)
 
-    def _reader(self, check_finite: bool, compiled: Compiled | None) -> Reader:
-        reader = Reader(self.module, self.device, dict(self._headings), check_finite)
-        if compiled:
-            compiled.loss.prepare(self.device, reader.dtype)
-            reader.screen = compiled.loss.screen
-            reader.needs_targets = compiled.loss.is_torch and compiled.own_compute_loss is None
-        return reader
+    def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
+        schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
+        if setup:
+            setup.loss.prepare(self.device, schema.dtype)
+            schema.validate_targets = setup.loss.validate_targets
+            schema.needs_targets = setup.loss.is_torch and setup.own_compute_loss is None
+        return schema
 
-    def _ready(self, action: str) -> Compiled:
-        if self._compiled is None:
+    def _ready(self, action: str) -> TrainSetup:
+        if self._setup is None:
             raise ValueError(f"Call compile before {action}, as in model.compile('adam', 'cross_entropy').")
-        return self._compiled
+        return self._setup
 
     def _check_idle(self, action: str) -> None:
         if self._is_fitting:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fitkit._utils.checks import require
-from fitkit._utils.rng import ONE_FIT_AT_A_TIME, Generators
+from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState
 from fitkit.data.batch import Batch
 from fitkit.model import Model
 from fitkit.optim.settings import TABLE
@@ -66,7 +66,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             check_consistent_length(X, sample_weight)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with ONE_FIT_AT_A_TIME:
-            with Generators(torch.device("cpu")).seeded(seed):
+            with RNGState(torch.device("cpu")).seeded(seed):
                 module = (self.module or mlp)(X.shape[1], n_outputs)
             settings = {name: getattr(self, name) for name in TABLE}
             model = Model(module, self.device).compile(self.optimizer, loss, **settings)

@@ -14,7 +14,7 @@ import torch
 ONE_FIT_AT_A_TIME = threading.RLock()
 
 
-class Generators:
+class RNGState:
     """`extra` is a loader's own generator. `torch_only` is for code known to draw from no other."""
 
     def __init__(self, device: torch.device, extra: torch.Generator | None = None, torch_only: bool = False):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fitkit.data.batch import Batch
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 
 MOST_VARIANTS = 3
@@ -25,17 +25,17 @@ class CompiledLoss:
     after a few of their values the step runs uncompiled.
     """
 
-    def __init__(self, compiled: Compiled) -> None:
-        self.compiled = compiled
+    def __init__(self, setup: TrainSetup) -> None:
+        self.setup = setup
         self.has_checked_data = False
-        if compiled.module not in _BY_MODULE:
+        if setup.module not in _BY_MODULE:
             # A copy for each module, since torch.compile allows one piece of code only eight versions.
-            own = FunctionType(Compiled.compute.__code__.replace(), Compiled.compute.__globals__)
-            _BY_MODULE[compiled.module] = torch.compile(own), {}
-        self._function, known = _BY_MODULE[compiled.module]
-        places = list(compiled.settings.dropouts.values())
+            own = FunctionType(TrainSetup.compute.__code__.replace(), TrainSetup.compute.__globals__)
+            _BY_MODULE[setup.module] = torch.compile(own), {}
+        self._function, known = _BY_MODULE[setup.module]
+        places = list(setup.settings.dropouts.values())
         self._stand_ins = {
-            layer: known.setdefault(layer, partial(_dropout, torch.zeros((), device=compiled.device)))
+            layer: known.setdefault(layer, partial(_dropout, torch.zeros((), device=setup.device)))
             for layer, _ in places
             if type(layer) is nn.Dropout and not layer.inplace and "forward" not in vars(layer)
         }
@@ -47,7 +47,7 @@ class CompiledLoss:
         self._forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
         for layer, forward in self._forwards.items():
             forward.args[0].fill_(layer.p)
-        variant = (self.compiled.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
+        variant = (self.setup.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
         if len(self._variants) < MOST_VARIANTS:
             self._variants.add(variant)
         self._is_compiled = variant in self._variants
@@ -55,11 +55,11 @@ class CompiledLoss:
     def __call__(self, batch: Batch) -> Result:
         if not (self.has_checked_data and self._is_compiled):
             self.has_checked_data = True  # the first batch runs plainly, so that its errors are ours
-            return self.compiled.compute(batch)
+            return self.setup.compute(batch)
         for layer, forward in self._forwards.items():
             vars(layer)["forward"] = forward
         try:
-            return self._function(self.compiled, batch)
+            return self._function(self.setup, batch)
         finally:
             for layer in self._forwards:
                 del vars(layer)["forward"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fitkit._utils import private
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit.accel.recording import depends_on_values
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
@@ -61,7 +61,7 @@ class _Probe(private.DispatchMode):
 
 def merged_if_safe(source: Source, forward: Callable[[Any], Any], module: nn.Module) -> Source:
     """`forward` must be pure, since it is tried out: on a few rows, and on those within a merged batch."""
-    if not isinstance(source, ArraySource) or len(source.sizes) < 2 or source.ranks.size > 1:
+    if not isinstance(source, ArraySource) or len(source.sizes) < 2 or source.dist.size > 1:
         return source
     table, size = source.table, source.sizes[0]
     room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
@@ -70,7 +70,7 @@ def merged_if_safe(source: Source, forward: Callable[[Any], Any], module: nn.Mod
     if not rows or 2 * max(size, rows) * table.row_bytes > room:
         return source
     try:
-        with Generators(table.device, torch_only=True).kept():
+        with RNGState(table.device, torch_only=True).kept():
             few = source.sample(rows).x
             with _Probe(rows, leaves(few)) as probe:
                 alone = leaves(forward(few))

@@ -42,7 +42,7 @@ class Impure(Exception):
     pass
 
 
-class Inspection:
+class Guards:
     """The verdict on a module and a loss function, valid for as long as `is_current`."""
 
     def __init__(self, module: nn.Module, function: Any, also_watched: Iterable[dict[str, Any]]) -> None:

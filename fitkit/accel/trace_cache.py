@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from fitkit.accel.cuda_graph import CudaGraph, can_be_graph
 from fitkit.accel.masks import Masks
-from fitkit.accel.purity import Inspection
+from fitkit.accel.purity import Guards
 from fitkit.accel.recording import Recorder
 from fitkit.accel.rewrites import Rewrites
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 
 FREE_RECORDINGS = 6
 CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
@@ -20,7 +20,7 @@ MOST_RECORDINGS = 32
 FEWEST_CALLS = 24
 
 
-class Shortcut:
+class TraceCache:
     """A recording is only a cache: with or without one, a call gives the same bits.
 
     With `masks` the function is a training step, and returns `(result, gradients)`. The next call may
@@ -45,37 +45,37 @@ class Shortcut:
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
         self.is_safe = self._can_record = False
-        self.inspection: Inspection | None = None
+        self.guards: Guards | None = None
         self._calls = self._recordings_made = 0
 
     @classmethod
     def for_loss(
-        cls, function: Callable[[Batch], Any], compiled: Compiled, *, allowed: bool, **options: Any
-    ) -> "Shortcut":
+        cls, function: Callable[[Batch], Any], setup: TrainSetup, *, allowed: bool, **options: Any
+    ) -> "TraceCache":
         return cls(
             function,
-            compiled.module,
-            compiled.device,
-            allowed=allowed and compiled.options.fast and compiled.own_compute_loss is None,
-            loss=compiled.loss.function,
-            watched=(vars(compiled.loss), compiled.settings.rules),
+            setup.module,
+            setup.device,
+            allowed=allowed and setup.options.fast and setup.own_compute_loss is None,
+            loss=setup.loss.function,
+            watched=(vars(setup.loss), setup.settings.rules),
             **options,
         )
 
     def refresh(self) -> bool:
         """Call this whenever the user's code may have changed the module. Says whether it had."""
-        if not self.allowed or (self.inspection and self.inspection.is_current()):
+        if not self.allowed or (self.guards and self.guards.is_current()):
             return False
-        self.inspection = inspection = Inspection(self.module, self.loss, self.watched)
-        self.is_safe = self._can_record = inspection.is_pure
+        self.guards = guards = Guards(self.module, self.loss, self.watched)
+        self.is_safe = self._can_record = guards.is_pure
         self._recordings: dict[Hashable, Callable[..., Any]] = {}
         self._seen: set[Hashable] = set()
 
         def has(kind: Any) -> bool:
-            return any(isinstance(layer, kind) for layer in inspection.layers)
+            return any(isinstance(layer, kind) for layer in guards.layers)
 
         if self.masks:
-            gains = has((nn.Conv2d, nn.Dropout)) or inspection.mentions("dropout")
+            gains = has((nn.Conv2d, nn.Dropout)) or guards.mentions("dropout")
         else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
             gains = has(nn.Conv2d) and not has(nn.MultiheadAttention)
         self._is_rewritten = gains and self.device.type == "cpu"
@@ -123,10 +123,10 @@ class Shortcut:
         return self._can_record and is_repeat and is_earned and len(self._recordings) < MOST_RECORDINGS
 
     def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
-        assert self.inspection is not None
+        assert self.guards is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        recorder = Recorder(inputs, [*self.inspection.tensors, *self.constants])
+        recorder = Recorder(inputs, [*self.guards.tensors, *self.constants])
         with recorder:
             result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
             if self.masks is None:
@@ -134,7 +134,7 @@ class Shortcut:
             else:
                 result = map_tensors(recorder.own_copy, result[0]), result[1]
         replay = recorder.function(result)
-        if replay is None or not self.inspection.is_current():
+        if replay is None or not self.guards.is_current():
             self._can_record = False
         elif can_be_graph(recorder):
             self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)

@@ -49,10 +49,10 @@ class Checkpoint(RunCallback):
             run.storage.checkpoint_folder = self.path.resolve().parent
         if self.resume:
             claim(self, self.path, self.overwrite, resumes=True)
-        self._is_stale = not self.resume and run.ranks.on_first(self.path.exists)
+        self._is_stale = not self.resume and run.dist.on_first_rank(self.path.exists)
         run.feed.is_resumable = True
         run.storage.identity |= state.identity(run)
-        self._saved = run.ranks.on_first(self._read) if self.resume else None
+        self._saved = run.dist.on_first_rank(self._read) if self.resume else None
         if self._saved:
             if run.storage.resume:
                 raise ValueError("Only one Checkpoint of a fit can have resume=True.")
@@ -66,9 +66,9 @@ class Checkpoint(RunCallback):
             claim(self, self.path, self.overwrite)
         if saved := self._saved:
             state.check_same(self.path, saved["identity"], files.storable(run.storage.identity, "The run"))
-            state.check_model_state(self.path, saved, self.model.module, run.compiled)
-            if (reached := saved["epoch"] + bool(saved["batch"])) > run.plan.epochs:
-                raise ValueError(f"{self.path} is at epoch {reached}, past epochs={run.plan.epochs}. Raise epochs.")
+            state.check_model_state(self.path, saved, self.model.module, run.setup)
+            if (reached := saved["epoch"] + bool(saved["batch"])) > run.config.epochs:
+                raise ValueError(f"{self.path} is at epoch {reached}, past epochs={run.config.epochs}. Raise epochs.")
 
     def started(self) -> None:
         is_fresh, self._saved = self._saved is None, None
@@ -83,16 +83,16 @@ class Checkpoint(RunCallback):
     def after_update(self) -> None:
         # An overwritten run's file goes at the first sound update, or a later resume would take it for ours.
         is_due = self._is_stale or (self.every_steps and self.run.step.updates % self.every_steps == 0)
-        if is_due and not self.run.ranks.total(not self.run.guard.is_intact()):  # never over a sound one
+        if is_due and not self.run.dist.sum(not self.run.guard.is_intact()):  # never over a sound one
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if epoch % self.every == 0 or epoch == self.run.plan.epochs or self.model.stop_training:
+        if epoch % self.every == 0 or epoch == self.run.config.epochs or self.model.stop_training:
             self._save()
 
     def finish(self) -> None:
         # A run refused at its first batch must not stand in the way of the corrected one.
-        if vars(self).pop("_is_placeholder", False) and not self.run.step.updates and self.run.ranks.rank == 0:
+        if vars(self).pop("_is_placeholder", False) and not self.run.step.updates and self.run.dist.rank == 0:
             self.path.unlink(missing_ok=True)
 
     def _read(self) -> state.State | None:
@@ -104,5 +104,5 @@ class Checkpoint(RunCallback):
     def _save(self) -> None:
         self._is_stale = False
         content = state.run_state(self.run) | {"identity": self.run.storage.identity}
-        if self.run.ranks.rank == 0:
+        if self.run.dist.rank == 0:
             files.write_state(self.path, "checkpoint", content)

@@ -38,7 +38,7 @@ class CSVLogger(RunCallback):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         history = self.run.history
-        if self.run.ranks.rank:
+        if self.run.dist.rank:
             return
         if list(history) != self._header or not self.path.exists():
             history.to_csv(self.path)

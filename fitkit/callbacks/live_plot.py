@@ -34,7 +34,7 @@ class LivePlot(RunCallback):
         self._next_time = 0.0
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if (start := time.monotonic()) >= self._next_time and self.run.plan.validates(epoch):
+        if (start := time.monotonic()) >= self._next_time and self.run.config.validates(epoch):
             self._draw()
             self._next_time = start + max(FEWEST_SECONDS, WAIT_PER_DRAWING * (time.monotonic() - start))
 
@@ -45,7 +45,7 @@ class LivePlot(RunCallback):
     def _draw(self) -> None:
         from fitkit.display import figures, plots
 
-        if self.run.ranks.rank == 0:
+        if self.run.dist.rank == 0:
             figure = plots.draw({"": self.run.history}, self.names, self.path, None, in_pyplot=False)
             if self.path is None:
                 self._output.show({"image/png": figures.as_png(figure), "text/plain": repr(figure)})

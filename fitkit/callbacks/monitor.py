@@ -38,7 +38,7 @@ class Monitor(RunCallback):
 
     def attach(self) -> None:
         self.standing = Standing()
-        metrics = self.run.compiled.metrics
+        metrics = self.run.setup.metrics
         name = self.monitor.removeprefix("val_")
         if name == "loss" or name in metrics:
             if name != self.monitor and self.run.validation is None:
@@ -53,14 +53,14 @@ class Monitor(RunCallback):
         standing, value = self.standing, plain(self.monitor, logs.get(self.monitor))
         if value is None:
             is_logged = standing.has_been_logged or self.monitor in logs or self.monitor in self.run.history
-            if not is_logged and self.run.plan.validates(epoch) and self.monitor not in self.run.notes.announced:
+            if not is_logged and self.run.config.validates(epoch) and self.monitor not in self.run.notes.announced:
                 raise ValueError(
                     f"{type(self).__name__} watches {self.monitor!r}, which was never logged. "
                     f"The names are {abridged(logs)}."
                 )
             return False
         standing.has_been_logged = True
-        score = value * self._sign(self.run.compiled.metrics)
+        score = value * self._sign(self.run.setup.metrics)
         to_beat = standing.last_good_score if self.consecutive else standing.best_score
         if score < to_beat - self.min_delta:
             standing.last_good_score = score

@@ -55,7 +55,7 @@ class ReduceLROnPlateau(Monitor):
             self.standing.bad_epochs = 0
         lr = self.model.settings["lr"]
         if self.standing.bad_epochs >= max(self.patience, 1) and lr > self.min_lr:
-            self.run.compiled.settings.steer("lr", max(lr * self.factor, self.min_lr))
+            self.run.setup.settings.steer("lr", max(lr * self.factor, self.min_lr))
             self.standing.bad_epochs, self._cooldown_left = 0, self.cooldown
 
     def state_dict(self) -> dict[str, Any]:

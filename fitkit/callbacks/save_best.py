@@ -40,7 +40,7 @@ class SaveBest(Monitor):
         claim(self, self.path, self.overwrite)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.run.ranks.rank == 0:
+        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.run.dist.rank == 0:
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
             weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})

@@ -68,12 +68,12 @@ class Schedule(RunCallback):
         changed = False
         for name, course in self.settings.items():
             if isinstance(course, Ramp):
-                value = course.at(epoch, self.run.plan.epochs)
+                value = course.at(epoch, self.run.config.epochs)
             elif callable(course):
                 value = course(epoch)
             elif (value := course.get(epoch)) is None:
                 continue
-            changed |= self.run.compiled.settings.steer(name, check_value(name, value))
+            changed |= self.run.setup.settings.steer(name, check_value(name, value))
         if changed and self.reset_optimizer:
             reset_optimizer(self.model.optimizer)
 

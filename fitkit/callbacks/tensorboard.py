@@ -27,12 +27,12 @@ class TensorBoard(RunCallback):
 
     def attach(self) -> None:
         require("tensorboard", "TensorBoard")
-        self.run.ranks.on_first(lambda: files.check_writable(self.log_dir / "events"))
+        self.run.dist.on_first_rank(lambda: files.check_writable(self.log_dir / "events"))
 
     def started(self) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        if self.run.ranks.rank == 0:
+        if self.run.dist.rank == 0:
             # On a resume, hide the epochs that were logged after the checkpoint.
             purge_step = self.run.epoch + 1 if self.run.storage.resume else None
             self._writer = SummaryWriter(self.log_dir, purge_step=purge_step)

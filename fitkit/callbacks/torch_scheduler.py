@@ -21,9 +21,9 @@ class TorchScheduler(RunCallback):
 
     def attach(self) -> None:
         self.run.steer("lr", "the scheduler")
-        if self.run.compiled.options.scheduler == "one_cycle" and self.run.plan.steps is None:
+        if self.run.setup.options.scheduler == "one_cycle" and self.run.config.steps is None:
             raise ValueError("scheduler='one_cycle' must know the length of an epoch. Pass steps_per_epoch.")
-        settings, optimizer = self.run.compiled.settings, self.model.optimizer
+        settings, optimizer = self.run.setup.settings, self.model.optimizer
         self._own_keys = {key for group in optimizer.param_groups for key in group}
         self._own_step = vars(optimizer).get("step")
         self._own_reason = settings.fixed_groups_reason
@@ -82,10 +82,10 @@ class TorchScheduler(RunCallback):
             self.scheduler.load_state_dict(saved)
 
     def _build(self, optimizer: Any) -> Any:
-        options, plan = self.run.compiled.options, self.run.plan
+        options, config = self.run.setup.options, self.run.config
         if options.scheduler != "one_cycle":
             return options.scheduler(optimizer)
-        updates = plan.epochs * math.ceil((plan.steps or 0) / options.accumulate)
+        updates = config.epochs * math.ceil((config.steps or 0) / options.accumulate)
         peaks = [group["lr"] for group in optimizer.param_groups]
         return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=updates, cycle_momentum=False)
 
@@ -96,4 +96,4 @@ class TorchScheduler(RunCallback):
                 del group[key]
         if self._own_step is None:
             vars(optimizer).pop("step", None)
-        self.run.compiled.settings.fixed_groups_reason = self._own_reason
+        self.run.setup.settings.fixed_groups_reason = self._own_reason

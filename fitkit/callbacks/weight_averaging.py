@@ -39,7 +39,7 @@ class WeightAveraging(RunCallback):
     def attach(self) -> None:
         if sum(isinstance(callback, WeightAveraging) for callback in self.run.hooks.callbacks) > 1:
             raise ValueError("A fit can have only one WeightAveraging.")
-        if self.run.modes.batch_norms and self.run.plan.is_one_shot:
+        if self.run.modes.batch_norms and self.run.config.is_one_shot:
             raise ValueError(
                 "WeightAveraging reads the training data again to measure BatchNorm's statistics, which a "
                 "generator does not allow. Pass a Dataset, a DataLoader or a list."
@@ -71,11 +71,11 @@ class WeightAveraging(RunCallback):
         with torch.no_grad():
             private.copy_each(self._parameters, self._average)
         self._measure_batch_norms()
-        share_buffers(self.model.module, self.run.ranks)
+        share_buffers(self.model.module, self.run.dist)
 
     def finish(self) -> None:
         # After an error inside an epoch the other processes may be gone, or the average not finite.
-        is_sound = self.run.history.stop_reason == "interrupted" and self.run.ranks.size == 1
+        is_sound = self.run.history.stop_reason == "interrupted" and self.run.dist.size == 1
         if self._plain is None and self._steps and is_sound:
             self.before_validation()
         if self._plain is not None:
@@ -97,15 +97,15 @@ class WeightAveraging(RunCallback):
         momenta = {layer: layer.momentum for layer in layers if layer.training and layer.track_running_stats}
         if not momenta:
             return
-        with run.generators.kept():
+        with run.rng.kept():
             try:
-                batches = (batch for batch in islice(run.plan.train, run.plan.steps) if type(batch) is not Blank)
+                batches = (batch for batch in islice(run.config.train, run.config.steps) if type(batch) is not Blank)
                 rows = 0
                 for batch in batches:
                     rows += (size := count_rows(batch))
                     for layer in momenta:
                         layer.momentum = size / rows  # a mean over rows, which starts afresh
-                    run.compiled.compute(batch)
+                    run.setup.compute(batch)
             finally:
                 for layer, momentum in momenta.items():
                     layer.momentum = momentum

@@ -26,7 +26,7 @@ def claim(callback: RunCallback, path: Path, overwrite: bool, *, resumes: bool =
             )
         files.remove_partials(path)
 
-    run.ranks.on_first(check)
+    run.dist.on_first_rank(check)
 
 
 def claim_state(callback: RunCallback, path: Path) -> dict[str, Any]:

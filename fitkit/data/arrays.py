@@ -10,8 +10,8 @@ from torch import Tensor
 from fitkit._utils import private
 from fitkit.data.batch import Batch, Blank, leaves, map_leaves, named_leaves, with_leaves
 from fitkit.data.columns import Column, pieces
-from fitkit.data.dist import ALONE, Ranks
-from fitkit.data.schema import Reader
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
+from fitkit.data.schema import InputSchema
 
 CHUNK_BYTES = 2 << 20  # small enough to stay in the cache until its batches are used
 DEVICE_CHUNK_BYTES = 32 << 20
@@ -22,13 +22,13 @@ MOST_CHUNK_BATCHES = 256
 class Table:
     """The checked arrays of one data set."""
 
-    def __init__(self, data: Batch, reader: Reader) -> None:
-        self.columns = list(reader.columns(data).values())
+    def __init__(self, data: Batch, schema: InputSchema) -> None:
+        self.columns = list(schema.columns(data).values())
         self.layout: Batch = with_leaves(data, self.columns, lists=False)
         self.rows = len(self.columns[0])
         self.row_bytes = sum(column.row_bytes for column in self.columns)
-        self.device = reader.device
-        self.blank = self._screen(reader)
+        self.device = schema.device
+        self.blank = self._validate_targets(schema)
         if data.weight is not None and not any(piece.any() for _, piece in self.layout.weight.scan()):
             raise ValueError("Every row weight is zero, so there is no loss to take. Give some rows a weight.")
         self.is_resident = self.rows * self.row_bytes <= _room(self.device)
@@ -43,14 +43,14 @@ class Table:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: column.shape[1:] for name, column in named_leaves(self.layout).items()}
 
-    def _screen(self, reader: Reader) -> Tensor | None:
+    def _validate_targets(self, schema: InputSchema) -> Tensor | None:
         scored = Batch(None, self.targets(), self.layout.weight)
         if scored.y is None and scored.weight is not None:
             scored = scored._replace(x=scored.weight)
         columns: list[Column] = leaves(scored)
         blank = None
         for rows in pieces(self.rows, sum(column.row_bytes for column in columns)) if columns else ():
-            flags = reader.blank_rows(with_leaves(scored, [c.take(rows, copy=False) for c in columns]))
+            flags = schema.blank_rows(with_leaves(scored, [c.take(rows, copy=False) for c in columns]))
             if flags is not None and flags.any():
                 blank = torch.zeros(self.rows, dtype=torch.bool) if blank is None else blank
                 blank[rows] = flags.cpu()
@@ -66,10 +66,10 @@ class ArraySource:
         sizes: list[int],
         draw_order: Callable[[], Tensor | None],
         subset: Tensor | None = None,
-        ranks: Ranks = ALONE,
+        dist: DistContext = SINGLE_PROCESS,
     ) -> None:
         self.table, self.sizes, self.draw_order = table, sizes, draw_order
-        self.subset, self.ranks = subset, ranks
+        self.subset, self.dist = subset, dist
         self.rows: int | None = sum(sizes)
         self.steps: int | None = len(sizes)
         self.batch_size: int | None = sizes[0]
@@ -80,14 +80,14 @@ class ArraySource:
         self._is_pair = isinstance(table.layout.x, Column) and isinstance(table.layout.y, Column)
 
     def __iter__(self) -> Iterator[Batch]:
-        drawn = order = self.ranks.first(self.draw_order())
+        drawn = order = self.dist.broadcast(self.draw_order())
         if self.subset is not None:
             order = self.subset if drawn is None else self.subset[drawn]
         is_constant = drawn is None and len(self.sizes) <= self._chunk_batches
         chunks = self._kept_chunk(order) if is_constant else self._chunks(order)
         batches = (batch for tensors, sizes in chunks for batch in self._cut(tensors, sizes))
-        if self.ranks.size > 1:
-            batches = (self.ranks.share_of(batch, number) for number, batch in enumerate(batches))
+        if self.dist.size > 1:
+            batches = (self.dist.share_of(batch, number) for number, batch in enumerate(batches))
         if self.table.blank is not None:
             return self._mark_blanks(batches, self.table.blank if order is None else self.table.blank[order])
         return batches
@@ -122,13 +122,13 @@ class ArraySource:
     def _mark_blanks(self, batches: Iterable[Batch], blank: Tensor) -> Iterator[Batch]:
         starts = accumulate(self.sizes, initial=0)
         for number, (batch, size, start) in enumerate(zip(batches, self.sizes, starts, strict=False)):
-            mine = blank[start : start + size][self.ranks.share(size, number)[0]]
+            mine = blank[start : start + size][self.dist.share(size, number)[0]]
             yield Blank(*batch) if mine.all() else batch
 
     def merged(self, factor: int) -> "ArraySource":
         """The same rows, with every `factor` batches as one."""
         sizes = [sum(self.sizes[first : first + factor]) for first in range(0, len(self.sizes), factor)]
-        source = ArraySource(self.table, sizes, self.draw_order, self.subset, self.ranks)
+        source = ArraySource(self.table, sizes, self.draw_order, self.subset, self.dist)
         source.generator = self.generator
         return source
 

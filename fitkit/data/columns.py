@@ -50,13 +50,13 @@ class Column:
                 settled[rows] = piece
             self.values = settled
 
-    def check_finite(self, name: str, headings: list[str] | None) -> None:
+    def check_finite(self, name: str, feature_names: list[str] | None) -> None:
         for rows, piece in self.scan() if self.dtype.is_floating_point else ():
             # A sum is the cheapest pass that notices, and needs no memory.
             if math.isfinite(piece.sum()) or not len(places := (~piece.isfinite()).nonzero()):
                 continue
             row, *rest = places[0].tolist()
-            column = repr(headings[rest[0]]) if headings and rest else ", ".join(map(str, rest))
+            column = repr(feature_names[rest[0]]) if feature_names and rest else ", ".join(map(str, rest))
             raise ValueError(
                 f"{name} must be finite as {self.dtype}, but has {piece[(row, *rest)].item()} at row "
                 f"{rows.start + row}{f', column {column}' if rest else ''} (counting from 0). Fill in or "
@@ -131,17 +131,17 @@ def _numbers_of_pandas(name: str, table: Any) -> Any:
 
 def in_known_order(name: str, frame: Any, known: list[str]) -> Any:
     """`frame` with its columns as the model first saw them."""
-    headings = [str(heading) for heading in frame.columns]
-    if headings == known:
+    feature_names = [str(column) for column in frame.columns]
+    if feature_names == known:
         return frame
-    if sorted(headings) != sorted(known) or len(set(known)) < len(known):
-        missing = abridged([heading for heading in known if heading not in headings]) or "none"
-        extra = abridged([heading for heading in headings if heading not in known]) or "none"
+    if sorted(feature_names) != sorted(known) or len(set(known)) < len(known):
+        missing = abridged([column for column in known if column not in feature_names]) or "none"
+        extra = abridged([column for column in feature_names if column not in known]) or "none"
         raise ValueError(
             f"{name} must have the columns that the model was fitted on, each once. Missing: {missing}. "
             f"Unexpected: {extra}. To go by position instead, pass {name}.to_numpy()."
         )
-    return frame.iloc[:, [headings.index(heading) for heading in known]]
+    return frame.iloc[:, [feature_names.index(column) for column in known]]
 
 
 def _as_tensor_if_free(values: Any) -> Any:

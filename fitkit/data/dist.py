@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch import distributed
 
 from fitkit.data.batch import Batch, Blank, count_rows, map_tensors
 
@@ -13,27 +13,27 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Ranks:
+class DistContext:
     """With one process, which is the default, every method does nothing."""
 
     rank: int = 0
     size: int = 1
     device: str = "cpu"
 
-    def first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0)
+            distributed.broadcast_object_list(box, src=0)
         return box[0]
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_first_rank(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. Every rank gets its result, or its error."""
         try:
             outcome: tuple[Any, Exception | None] = (action() if self.rank == 0 else None), None
         except Exception as caught:
             outcome = None, caught
-        result, error = self.first(outcome)
+        result, error = self.broadcast(outcome)
         if error:
             raise error
         return result  # type: ignore[no-any-return]
@@ -41,15 +41,15 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            distributed.all_gather_object(values, value)
         return values
 
-    def total(self, value: Any) -> Any:
+    def sum(self, value: Any) -> Any:
         """The sum of one number from each rank."""
         if self.size == 1:
             return value
         total = torch.tensor(float(value), dtype=torch.float64, device=self.device)
-        dist.all_reduce(total)
+        distributed.all_reduce(total)
         return total.item()
 
     def share(self, rows: int, batch_number: int) -> tuple[slice, bool]:
@@ -69,4 +69,4 @@ class Ranks:
         return part if counts else Blank(*part)
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = DistContext()

@@ -8,17 +8,21 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from fitkit.data.batch import Batch, Blank, count_rows, target_of
-from fitkit.data.dist import ALONE, Ranks
-from fitkit.data.schema import Reader
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
+from fitkit.data.schema import InputSchema
 
 
 class LoaderSource:
     """Converts each batch as it comes."""
 
     def __init__(
-        self, batches: Iterable[Any], reader: Reader, ranks: Ranks = ALONE, join_lone_row: bool = False
+        self,
+        batches: Iterable[Any],
+        schema: InputSchema,
+        dist: DistContext = SINGLE_PROCESS,
+        join_lone_row: bool = False,
     ) -> None:
-        self.reader, self.ranks = reader, ranks
+        self.schema, self.dist = schema, dist
         self.rows: int | None = None
         self.batch_size: int | None = getattr(batches, "batch_size", None)
         self.generator: torch.Generator | None = None
@@ -34,26 +38,26 @@ class LoaderSource:
             self.rows = sum(self._check(batch) for batch in batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self._read() if self._sampler or self.ranks.size == 1 else self._read_on_first_rank()
-        return batches if self.reader.device.type == "cpu" else map(self.reader.to_device, batches)
+        batches = self._read() if self._sampler or self.dist.size == 1 else self._read_on_first_rank()
+        return batches if self.schema.device.type == "cpu" else map(self.schema.to_device, batches)
 
     def labels(self) -> Iterator[Any]:
-        return (target_of(self.reader.batch(raw, copy=False)) for raw in self._original)
+        return (target_of(self.schema.batch(raw, copy=False)) for raw in self._original)
 
     def _read(self) -> Iterator[Batch]:
         for number, raw in enumerate(self.batches):
-            batch = self.reader.batch(raw, copy=self._may_share_memory)
+            batch = self.schema.batch(raw, copy=self._may_share_memory)
             yield Blank(*batch) if self._sampler and number in self._sampler.uncounted else batch
 
     def _read_on_first_rank(self) -> Iterator[Batch]:
         """Nothing says that an arbitrary iterable gives every rank the same rows, so one rank reads it."""
-        batches = iter(self.batches if self.ranks.rank == 0 else ())
+        batches = iter(self.batches if self.dist.rank == 0 else ())
         for number in count():
-            raw = self.ranks.first(next(batches, None))
+            raw = self.dist.broadcast(next(batches, None))
             if raw is None:
                 return
-            share = self.ranks.share_of(self.reader.batch(raw, copy=True), number)
-            yield share if isinstance(share, Blank) else self.reader.batch(share, copy=False)
+            share = self.dist.share_of(self.schema.batch(raw, copy=True), number)
+            yield share if isinstance(share, Blank) else self.schema.batch(share, copy=False)
 
     @property
     def _original(self) -> Iterable[Any]:
@@ -61,17 +65,17 @@ class LoaderSource:
 
     def _check(self, raw: Any) -> int:
         """A list is at hand, so its faults can be found before the first update."""
-        batch = self.reader.batch(raw, copy=False)
-        if self.reader.check_finite and all(isinstance(part, torch.Tensor | None) for part in batch):
+        batch = self.schema.batch(raw, copy=False)
+        if self.schema.check_finite and all(isinstance(part, torch.Tensor | None) for part in batch):
             for name, part in batch._asdict().items():
                 if part is not None and part.ndim:
-                    self.reader.column(name, part).check_finite(f"{name} of a batch", None)
+                    self.schema.column(name, part).check_finite(f"{name} of a batch", None)
         return count_rows(batch)
 
     def _adopt(self, loader: DataLoader[Any], join_lone_row: bool) -> DataLoader[Any]:
         self.generator = loader.generator or getattr(loader.sampler, "generator", None)
         self._may_share_memory = loader.collate_fn is not torch.utils.data.default_collate
-        if self.ranks.size > 1 and isinstance(loader.sampler, DistributedSampler):
+        if self.dist.size > 1 and isinstance(loader.sampler, DistributedSampler):
             raise ValueError(
                 "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
                 "Use DataLoader(dataset, batch_size=..., shuffle=True) with the global batch size."
@@ -87,9 +91,9 @@ class LoaderSource:
             and (rows := length_of(sampler.sampler) or 0) > sampler.batch_size
             and rows % sampler.batch_size == 1
         )
-        if type(loader) is not DataLoader or not (ends_alone or self.ranks.size > 1):
+        if type(loader) is not DataLoader or not (ends_alone or self.dist.size > 1):
             return loader
-        self._sampler = _Rebatcher(loader, self.ranks, ends_alone)
+        self._sampler = _Rebatcher(loader, self.dist, ends_alone)
         kept = (
             *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
             *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
@@ -101,20 +105,20 @@ class LoaderSource:
 class _Rebatcher:
     """A loader's own batches of indexes, with a lone last row joined on and only this rank's share."""
 
-    def __init__(self, loader: DataLoader[Any], ranks: Ranks, ends_alone: bool) -> None:
-        self.loader, self.ranks, self.ends_alone = loader, ranks, ends_alone
+    def __init__(self, loader: DataLoader[Any], dist: DistContext, ends_alone: bool) -> None:
+        self.loader, self.dist, self.ends_alone = loader, dist, ends_alone
         self.uncounted: set[int] = set()
 
     def __len__(self) -> int:
         return len(self.loader) - self.ends_alone
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = self.ranks.first([list(rows) for rows in self.loader.batch_sampler or ()])
+        batches = self.dist.broadcast([list(rows) for rows in self.loader.batch_sampler or ()])
         if self.ends_alone:
             batches[-2:] = [batches[-2] + batches[-1]]
         self.uncounted = set()
         for number, rows in enumerate(batches):
-            share, counts = self.ranks.share(len(rows), number)
+            share, counts = self.dist.share(len(rows), number)
             if not counts:
                 self.uncounted.add(number)
             yield rows[share]

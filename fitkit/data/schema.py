@@ -19,21 +19,21 @@ NO_TARGETS = (
 
 
 @dataclass
-class Reader:
+class InputSchema:
     """Floats take the module's dtype, labels become int64, and frames are matched by column name."""
 
     module: nn.Module
     device: torch.device
-    headings: dict[str, list[str]] = field(default_factory=dict)
+    feature_names: dict[str, list[str]] = field(default_factory=dict)
     check_finite: bool = True
     needs_targets: bool = False
     # Checks targets before they reach the device, and flags the rows that have only ignored labels.
-    screen: Callable[[Any], Tensor | None] | None = None
+    validate_targets: Callable[[Any], Tensor | None] | None = None
 
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
-        self._fitted_headings = dict(self.headings)
+        self._fitted_names = dict(self.feature_names)
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
 
@@ -45,7 +45,7 @@ class Reader:
         check_rows_pair_up({name: raw[name] if is_pandas(raw[name]) else columns[name] for name in raw})
         if self.check_finite:
             for name, column in columns.items():
-                column.check_finite(name, self.headings.get(name) if is_pandas(raw[name]) else None)
+                column.check_finite(name, self.feature_names.get(name) if is_pandas(raw[name]) else None)
         return columns
 
     def batch(self, raw: Any, *, copy: bool) -> Batch:
@@ -77,7 +77,7 @@ class Reader:
                 raise ValueError(f"weight must hold one number per row, got shape {tuple(np.shape(weight))}.")
             if not (lowest := weight.min().item()) >= 0:
                 raise ValueError(f"Row weights must be 0 or more, got {lowest}.")
-        return self.screen(target_of(batch)) if self.screen else None
+        return self.validate_targets(target_of(batch)) if self.validate_targets else None
 
     def _check_targets_present(self, batch: Batch) -> None:
         if self.needs_targets and target_of(batch) is None:
@@ -100,7 +100,7 @@ class Reader:
     def column(self, name: str, raw: Any) -> Column:
         # The name of a lone target column says nothing about order.
         if is_pandas(raw) and raw.ndim == 2 and (name.startswith("x") or raw.shape[1] > 1):
-            raw = in_known_order(name, raw, self._known_headings(name, [str(each) for each in raw.columns]))
+            raw = in_known_order(name, raw, self._known_names(name, [str(each) for each in raw.columns]))
         values = numbers_of(name, raw)
         if name == "weight" and values.shape[1:] == (1,):
             values = values[:, 0]
@@ -113,11 +113,11 @@ class Reader:
             values = values[:, None]
         return Column(values, self._dtype(name, values))
 
-    def _known_headings(self, name: str, headings: list[str]) -> list[str]:
+    def _known_names(self, name: str, feature_names: list[str]) -> list[str]:
         """Inputs may come as a dict now, having come as a tuple before."""
-        earlier = [known for other, known in self._fitted_headings.items() if other[0] == name[0]]
-        alike = [known for known in earlier if sorted(known) == sorted(headings)]
-        return self.headings.setdefault(name, [*alike, *earlier, headings][0])
+        earlier = [known for other, known in self._fitted_names.items() if other[0] == name[0]]
+        alike = [known for known in earlier if sorted(known) == sorted(feature_names)]
+        return self.feature_names.setdefault(name, [*alike, *earlier, feature_names][0])
 
     def _dtype(self, name: str, values: Any) -> torch.dtype:
         is_tensor = isinstance(values, Tensor)

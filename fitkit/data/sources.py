@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, Table, batch_sizes
 from fitkit.data.batch import Batch, as_batch, leaves, map_tensors
-from fitkit.data.dist import ALONE, Ranks
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.loaders import LoaderSource
-from fitkit.data.schema import Reader, is_nested_numbers
+from fitkit.data.schema import InputSchema, is_nested_numbers
 
 Source = ArraySource | LoaderSource
 DEFAULT_BATCH_SIZE = 32
@@ -36,7 +36,7 @@ class Batching:
     size: int | str | None = None
     shuffle: bool = False
     join_lone_row: bool = False
-    ranks: Ranks = ALONE
+    dist: DistContext = SINGLE_PROCESS
     fast: bool = True
 
     def __post_init__(self) -> None:
@@ -56,9 +56,9 @@ def is_arrays(data: Any) -> bool:
     return isinstance(data, tuple | Mapping) or is_table or is_nested_numbers(data)
 
 
-def open_source(data: Any, reader: Reader, batching: Batching) -> Source:
+def open_source(data: Any, schema: InputSchema, batching: Batching) -> Source:
     if is_arrays(data):
-        return array_source(Table(as_batch(data), reader), batching)
+        return array_source(Table(as_batch(data), schema), batching)
     if isinstance(data, Dataset) or _is_indexable_rows(data):
         data = _loader_for(data, batching)
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
@@ -66,15 +66,15 @@ def open_source(data: Any, reader: Reader, batching: Batching) -> Source:
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
     if batching.fast and _is_plain_loader(data) and (unwrapped := _unwrap(data.dataset)):  # type: ignore[attr-defined]
-        return _source_like(data, Table(unwrapped[0], reader), unwrapped[1], batching)
-    return LoaderSource(data, reader, batching.ranks, batching.join_lone_row)
+        return _source_like(data, Table(unwrapped[0], schema), unwrapped[1], batching)
+    return LoaderSource(data, schema, batching.dist, batching.join_lone_row)
 
 
 def array_source(table: Table, batching: Batching, subset: Tensor | None = None) -> ArraySource:
     rows = table.rows if subset is None else len(subset)
     sizes = batch_sizes(rows, batching.size_for(rows), join_lone_row=batching.join_lone_row)
     order = partial(_shuffled, rows) if batching.shuffle and len(sizes) > 1 else lambda: None
-    return ArraySource(table, sizes, order, subset, batching.ranks)
+    return ArraySource(table, sizes, order, subset, batching.dist)
 
 
 def check_keeps_order(data: Any) -> None:
@@ -178,7 +178,7 @@ def _source_like(loader: Any, table: Table, subset: Tensor | None, batching: Bat
 
     options = {"drop_last": loader.drop_last, "join_lone_row": batching.join_lone_row}
     sizes = batch_sizes(len(loader.sampler), loader.batch_size, **options)
-    source = ArraySource(table, sizes, draw_order, subset, batching.ranks)
+    source = ArraySource(table, sizes, draw_order, subset, batching.dist)
     source.generator = loader.generator or getattr(loader.sampler, "generator", None)
     return source
 

@@ -32,7 +32,7 @@ class Progress(RunCallback):
     def started(self) -> None:
         run = self.run
         kind = NotebookScreen if notebook.is_active() else TerminalScreen if sys.stdout.isatty() else PlainScreen
-        self._screen = kind(run.history, run.plan.epochs)
+        self._screen = kind(run.history, run.config.epochs)
         self._shows_bar = self.with_bar and kind is not PlainScreen
         self._start = self._last_row_time = time.monotonic()
         self._next_redraw = self._start + REDRAW_SECONDS
@@ -48,7 +48,7 @@ class Progress(RunCallback):
         now, is_best = time.monotonic(), self._is_best(epoch, logs)
         # 1 to 20, then 30, 40 and on to 100, then 200, 300: a long fit may stop early at any scale.
         is_round = epoch <= 20 or epoch % 10 ** (len(str(epoch)) - 1) == 0
-        if is_round or self.run.plan.epochs <= EVERY_ROW_UP_TO or now - self._last_row_time >= QUIET_SECONDS:
+        if is_round or self.run.config.epochs <= EVERY_ROW_UP_TO or now - self._last_row_time >= QUIET_SECONDS:
             self._waiting.append((epoch, is_best))
             self._last_row, self._last_row_time = epoch, now
         if now >= self._next_redraw or (self._waiting and isinstance(self._screen, PlainScreen)):
@@ -63,8 +63,8 @@ class Progress(RunCallback):
 
     def _redraw(self) -> None:
         assert self._screen is not None
-        place = self.run.epoch + 1, self.run.batch, self.run.plan.steps
-        is_running = self._shows_bar and self.run.epoch < self.run.plan.epochs
+        place = self.run.epoch + 1, self.run.batch, self.run.config.steps
+        is_running = self._shows_bar and self.run.epoch < self.run.config.epochs
         self._screen.draw(self._waiting, place if is_running else None)
         self._waiting, self._next_redraw = [], time.monotonic() + REDRAW_SECONDS
 
@@ -78,21 +78,21 @@ class Progress(RunCallback):
         return self._best == epoch
 
     def _opening_line(self) -> str:
-        run, plan = self.run, self.run.plan
-        line = f"Training for {count_of(plan.epochs, 'epoch')} on {run.compiled.device}"
-        if run.ranks.size > 1:
-            line += f" with {run.ranks.size} processes"
-        sizes = [(plan.train.rows, "training"), (plan.val and plan.val.rows, "validation")]
+        run, config = self.run, self.run.config
+        line = f"Training for {count_of(config.epochs, 'epoch')} on {run.setup.device}"
+        if run.dist.size > 1:
+            line += f" with {run.dist.size} processes"
+        sizes = [(config.train.rows, "training"), (config.val and config.val.rows, "validation")]
         if counts := [count_of(rows, f"{part} row") for rows, part in sizes if rows]:
             line += f": {', '.join(counts)}"
         if run.storage.resume:
             place = f"batch {run.batch} of epoch {run.epoch + 1}" if run.batch else f"epoch {run.epoch}"
             line += f". Resuming after {place}"
-        elif run.compiled.epochs_trained:
-            line += f". Continuing from {count_of(run.compiled.epochs_trained, 'earlier epoch')}"
+        elif run.setup.epochs_trained:
+            line += f". Continuing from {count_of(run.setup.epochs_trained, 'earlier epoch')}"
         if run.modes.frozen:
             line += f". BatchNorm in eval mode stays frozen: {abridged(run.modes.frozen, 3)}"
-        if remark := doubled_activation(run.compiled.module, run.compiled.loss.function):
+        if remark := doubled_activation(run.setup.module, run.setup.loss.function):
             line += f". {remark}"
         return line + "."
 

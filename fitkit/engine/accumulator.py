@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
-from fitkit.data.dist import Ranks
-from fitkit.engine.setup import Compiled
+from fitkit.data.dist import DistContext
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 from fitkit.objectives.losses import Count
 from fitkit.objectives.metrics import Meter
@@ -20,13 +20,13 @@ MOST_BATCHES = 256
 MOST_ELEMENTS = 1 << 19
 
 
-class Tally:
-    def __init__(self, compiled: Compiled, ranks: Ranks, with_metrics: bool = True) -> None:
-        self.loss, self.device, self.ranks = compiled.loss, compiled.device, ranks
-        metrics = compiled.metrics if with_metrics else {}
-        self.meter = Meter(metrics, compiled.loss, compiled.device)
+class MetricAccumulator:
+    def __init__(self, setup: TrainSetup, dist: DistContext, with_metrics: bool = True) -> None:
+        self.loss, self.device, self.dist = setup.loss, setup.device, dist
+        metrics = setup.metrics if with_metrics else {}
+        self.meter = Meter(metrics, setup.loss, setup.device)
         runs_users_code = not all(isinstance(metric, str) for metric in metrics.values())
-        self._generators = Generators(self.device) if runs_users_code else None
+        self._rng = RNGState(self.device) if runs_users_code else None
         self._room = 0
         self.reset()
 
@@ -43,7 +43,7 @@ class Tally:
         target = target_of(batch) if self.meter.metrics else None
         self._pending.append((result, target, self.loss.count(batch)))
 
-    def rehearse(self, result: Result, batch: Batch) -> None:
+    def check_metrics(self, result: Result, batch: Batch) -> None:
         """Try the metrics on the first batch, so that one that does not fit fails before any update."""
         if (
             self.meter.metrics
@@ -58,14 +58,14 @@ class Tally:
         """The means so far, over every process."""
         self._flush()
         sums: dict[str, tuple[float, float]] = {}
-        for part in self.ranks.gather({name: self._sums(name) for name in self._stacks}):
+        for part in self.dist.gather({name: self._sums(name) for name in self._stacks}):
             for name, (total, count) in part.items():
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + count
         if not sums or sums["loss"][1] == 0:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
-        return {"loss": means.pop("loss"), **self.meter.compute(self.ranks), **means}
+        return {"loss": means.pop("loss"), **self.meter.compute(self.dist), **means}
 
     def state_dict(self) -> dict[str, Any]:
         # Copies, because a view would be saved with all of its chunk.
@@ -99,11 +99,11 @@ class Tally:
     def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
         if not (self.meter.metrics and pairs):
             return
-        state = self._generators and self._generators.state_dict()
+        state = self._rng and self._rng.state_dict()
         for _, alike in groupby(pairs, key=_trailing_shapes):
             self.meter.update(*_joined(list(alike)))
-        if self._generators and state:
-            self._generators.load_state_dict(state)
+        if self._rng and state:
+            self._rng.load_state_dict(state)
 
 
 def _trailing_shapes(pair: tuple[Any, Any]) -> object:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fitkit.engine.loop import Run
+    from fitkit.engine.loop import FitLoop
 
 Logs = dict[str, Any]
 
@@ -71,7 +71,7 @@ class RunCallback(Callback):
     """A built-in callback, which sees the run itself and has some hooks of its own."""
 
     stage = Stage.USER
-    run: "Run"
+    run: "FitLoop"
 
     def attach(self) -> None:
         """Refuse what cannot work, while nothing has changed yet."""
@@ -92,7 +92,7 @@ class RunCallback(Callback):
         """However the fit ended, before any `on_train_end`."""
 
 
-class Hooks:
+class CallbackList:
     """The callbacks of one fit, and for each hook the methods that override it."""
 
     def __init__(self, callbacks: Any) -> None:

@@ -9,22 +9,22 @@ from torch import nn
 
 from fitkit._utils import private
 from fitkit._utils.checks import whole_number
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit.data.arrays import ArraySource, Table
 from fitkit.data.batch import as_batch
 from fitkit.data.loaders import LoaderSource
-from fitkit.data.schema import Reader
+from fitkit.data.schema import InputSchema
 from fitkit.data.sources import Batching, Source, array_source, check_repeatable, is_one_shot, open_source
 from fitkit.data.split import check_splittable, split_rows
 from fitkit.engine.distributed import join_job
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.class_weights import ClassWeights
 from fitkit.optim.optimizers import check_unchanged
 from fitkit.optim.settings import trainables
 
 
 @dataclass
-class Plan:
+class FitConfig:
     epochs: int = 1
     val_every: int = 1
     steps_per_epoch: int | None = None
@@ -42,13 +42,13 @@ class Plan:
         if self.seed is not None:
             self.seed = whole_number("seed", self.seed, least=0)
 
-    def open(self, compiled: Compiled, reader: Reader, train: Any, val: Any) -> None:
-        check_unchanged(compiled.settings.names, trainables(compiled.module, compiled.loss), compiled.optimizer)
-        self.ranks = join_job(compiled.device)
-        self.headings = reader.headings
+    def open(self, setup: TrainSetup, schema: InputSchema, train: Any, val: Any) -> None:
+        check_unchanged(setup.settings.names, trainables(setup.module, setup.loss), setup.optimizer)
+        self.dist = join_job(setup.device)
+        self.feature_names = schema.feature_names
         self.is_one_shot = is_one_shot(train)
-        if self.ranks.size > 1 and compiled.needs_closure:
-            raise ValueError(f"{type(compiled.optimizer).__name__} cannot train on several processes.")
+        if self.dist.size > 1 and setup.needs_closure:
+            raise ValueError(f"{type(setup.optimizer).__name__} cannot train on several processes.")
         if (self.epochs > 1 and self.steps_per_epoch is None) or self.eval_train:
             check_repeatable("train", train)
         if self.epochs >= 2 * self.val_every:
@@ -56,31 +56,31 @@ class Plan:
         if val is not None and self.val_every > self.epochs:
             raise ValueError(f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates.")
 
-        has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in compiled.module.modules())
-        in_order = Batching(self.batch_size, ranks=self.ranks, fast=compiled.options.fast)
+        has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in setup.module.modules())
+        in_order = Batching(self.batch_size, dist=self.dist, fast=setup.options.fast)
         for_training = replace(in_order, shuffle=self.shuffle, join_lone_row=has_batch_norm)
         self.train: Source
         self.val: Source | None
         if isinstance(val, Number):
             check_splittable(train)
-            table = Table(as_batch(train), reader)
+            table = Table(as_batch(train), schema)
             train_rows, val_rows = map(torch.from_numpy, split_rows(train, val))  # type: ignore[arg-type]
             self.train = array_source(table, for_training, train_rows)
             self.val = array_source(table, in_order, val_rows)
         else:
-            self.train = open_source(train, reader, for_training)
-            self.val = None if val is None else open_source(val, reader, in_order)
-            _check_alike(self.train, self.val, compiled.module)
+            self.train = open_source(train, schema, for_training)
+            self.val = None if val is None else open_source(val, schema, in_order)
+            _check_alike(self.train, self.val, setup.module)
         self.reads_only_arrays = not any(isinstance(each, LoaderSource) for each in (self.train, self.val))
         self.steps = self.steps_per_epoch or self.train.steps
-        if len(set(self.ranks.gather((self.train.rows, self.val and self.val.rows)))) > 1:
+        if len(set(self.dist.gather((self.train.rows, self.val and self.val.rows)))) > 1:
             raise ValueError("Every process must pass the same data to fit, which shards it; their sizes differ.")
 
         self.class_weights = None
         if self.class_weight is not None:
-            with Generators(compiled.device, self.train.generator).kept():
+            with RNGState(setup.device, self.train.generator).kept():
                 self.class_weights = ClassWeights(
-                    self.class_weight, self.train, compiled.loss.task, reader.dtype, compiled.device
+                    self.class_weight, self.train, setup.loss.output_spec, schema.dtype, setup.device
                 )
 
     def validates(self, epoch: int) -> bool:

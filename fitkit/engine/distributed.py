@@ -7,48 +7,51 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import distributed, nn
 
 from fitkit.data.batch import Batch
-from fitkit.data.dist import ALONE, Ranks
-from fitkit.engine.setup import Compiled
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 
 
-def join_job(device: torch.device) -> Ranks:
+def join_job(device: torch.device) -> DistContext:
     """This process's place in the job, joining torchrun's process group if the script has not."""
-    if not dist.is_available():
-        return ALONE
-    if not dist.is_initialized():
+    if not distributed.is_available():
+        return SINGLE_PROCESS
+    if not distributed.is_initialized():
         if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
-            return ALONE
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            return SINGLE_PROCESS
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Ranks(dist.get_rank(), dist.get_world_size(), str(device) if dist.get_backend() == "nccl" else "cpu")
+    return DistContext(
+        distributed.get_rank(),
+        distributed.get_world_size(),
+        str(device) if distributed.get_backend() == "nccl" else "cpu",
+    )
 
 
 def is_first_rank() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-def share_buffers(module: nn.Module, ranks: Ranks) -> None:
+def share_buffers(module: nn.Module, dist: DistContext) -> None:
     """Give every process rank 0's BatchNorm statistics, so that all validate and keep one model."""
-    for buffer in module.buffers() if ranks.size > 1 else ():
-        dist.broadcast(buffer, src=0)
+    for buffer in module.buffers() if dist.size > 1 else ():
+        distributed.broadcast(buffer, src=0)
 
 
 class SharedGradients:
     """Computes the loss through DistributedDataParallel, which then averages the gradients."""
 
-    def __init__(self, compiled: Compiled, compute: Callable[[Batch], Result], parameters: list[nn.Parameter]):
+    def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result], parameters: list[nn.Parameter]):
         if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
             raise ValueError("Lazy layers cannot be shared among processes. Call the module on one batch first.")
-        self.whole = _Whole(compiled, compute)
+        self.whole = _Whole(setup, compute)
         self.parameters = parameters
         self._trainable: list[bool] = []
         self.refresh()
@@ -67,11 +70,11 @@ class SharedGradients:
 
 
 class _Whole(nn.Module):
-    def __init__(self, compiled: Compiled, compute: Callable[[Batch], Result]) -> None:
+    def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
         super().__init__()
-        self.module, self.loss, self.compute = compiled.module, compiled.loss.function, compute
+        self.module, self.loss, self.compute = setup.module, setup.loss.function, compute
         # Any module may leave parameters unused, and torch warns when it looks for them and finds none.
-        self.never_used = nn.Parameter(torch.zeros(1, device=compiled.device))
+        self.never_used = nn.Parameter(torch.zeros(1, device=setup.device))
 
     def forward(self, batch: Batch) -> Result:
         return self.compute(batch)

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from fitkit._utils.rng import Generators, derive_seed
+from fitkit._utils.rng import RNGState, derive_seed
 from fitkit.data.batch import Batch, Blank
-from fitkit.data.dist import Ranks
+from fitkit.data.dist import DistContext
 from fitkit.data.sources import Source
 from fitkit.objectives.losses import Count, Loss
 
 # A batch, its share of the gradient, and whether it opens and closes an update.
-Part = tuple[Batch, Count | None, bool, bool]
+MicroBatch = tuple[Batch, Count | None, bool, bool]
 _FINISHED: Iterator[Batch] = iter(())
 
 
-class Feed:
+class EpochIterator:
     """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on."""
 
-    def __init__(self, source: Source, steps_per_epoch: int | None, generators: Generators, seed: int | None):
-        self.source, self.steps_per_epoch, self.generators, self.seed = source, steps_per_epoch, generators, seed
+    def __init__(self, source: Source, steps_per_epoch: int | None, rng: RNGState, seed: int | None):
+        self.source, self.steps_per_epoch, self.rng, self.seed = source, steps_per_epoch, rng, seed
         self.is_resumable = False
         self._passes = self._taken_in_pass = self._taken_in_epoch = 0
         self._pass: Iterator[Batch] | None = None
@@ -63,7 +63,7 @@ class Feed:
         if state["is_finished"]:
             self._pass = _FINISHED
         elif state["pass_start"]:
-            self.generators.load_state_dict(state["pass_start"])
+            self.rng.load_state_dict(state["pass_start"])
             self._pass = iter(self.source)
             for _ in islice(self._pass, state["counts"][1]):
                 pass
@@ -74,7 +74,7 @@ class Feed:
         if self.seed is not None:  # so that the order does not depend on how much dropout has drawn
             torch.default_generator.manual_seed(derive_seed(self.seed, self._passes))
         if self.is_resumable:
-            self._generators_at_pass_start = self.generators.state_dict()
+            self._generators_at_pass_start = self.rng.state_dict()
         self._pass = iter(self.source)
         return self._pass
 
@@ -91,19 +91,19 @@ def augmented(batches: Iterator[Batch], augment: Callable[[Batch], Batch]) -> It
         yield Blank(*changed) if type(batch) is Blank else changed
 
 
-def in_updates(batches: Iterator[Batch], accumulate: int, loss: Loss, ranks: Ranks) -> Iterator[Part]:
+def in_updates(batches: Iterator[Batch], accumulate: int, loss: Loss, dist: DistContext) -> Iterator[MicroBatch]:
     """Shares that make several batches, on several processes, give the gradient of one large batch."""
-    if ranks.size == 1:
+    if dist.size == 1:
         batches = (batch for batch in batches if type(batch) is not Blank)
     else:
-        batches = (batch for batch in batches if ranks.total(type(batch) is not Blank))
-    if accumulate == ranks.size == 1:
+        batches = (batch for batch in batches if dist.sum(type(batch) is not Blank))
+    if accumulate == dist.size == 1:
         yield from ((batch, None, True, True) for batch in batches)
         return
     while window := list(islice(batches, accumulate)):
         counts = [0 if type(batch) is Blank else loss.count(batch) for batch in window]
-        total = ranks.total(sum(counts))
+        total = dist.sum(sum(counts))
         for place, (batch, count) in enumerate(zip(window, counts, strict=True), start=1):
             share = float(type(batch) is not Blank) if loss.reduction == "sum" else count / (total + 1e-30)
             # DistributedDataParallel averages over the processes, where shares must add up.
-            yield batch, share * ranks.size, place == 1, place == len(window)
+            yield batch, share * dist.size, place == 1, place == len(window)

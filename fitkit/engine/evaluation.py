@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from fitkit._utils.rng import Generators
+from fitkit._utils.rng import RNGState
 from fitkit.accel.merging import merged_if_safe
-from fitkit.accel.trace_cache import Shortcut
+from fitkit.accel.trace_cache import TraceCache
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import Batch, Blank
-from fitkit.data.dist import ALONE, Ranks
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.sources import Source
-from fitkit.engine.accumulator import Tally
+from fitkit.engine.accumulator import MetricAccumulator
 from fitkit.engine.modes import Modes
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import explaining_misfit
 
 # In a single pass with fewer of both, looking for shortcuts costs more than they save.
@@ -24,31 +24,31 @@ FEWEST_BATCHES = 16
 FEWEST_ROWS = 512
 
 
-class Evaluation:
+class Evaluator:
     """The loss and metrics of one source, as often as asked."""
 
     def __init__(
         self,
-        compiled: Compiled,
+        setup: TrainSetup,
         source: Source,
         modes: Modes,
-        ranks: Ranks = ALONE,
+        dist: DistContext = SINGLE_PROCESS,
         *,
         repeats: bool = False,
         with_metrics: bool = True,
         most_batches: int | None = None,
     ) -> None:
         self.source, self.modes, self.most_batches = source, modes, most_batches
-        self.tally = Tally(compiled, ranks, with_metrics)
-        self.device = compiled.device
+        self.accumulator = MetricAccumulator(setup, dist, with_metrics)
+        self.device = setup.device
         is_worthwhile = repeats or is_long(source)
-        self.compute = Shortcut.for_loss(compiled.compute, compiled, allowed=is_worthwhile)
-        self._forward = partial(compiled.options.forward, compiled.module, compiled.device)
+        self.compute = TraceCache.for_loss(setup.compute, setup, allowed=is_worthwhile)
+        self._forward = partial(setup.options.forward, setup.module, setup.device)
         # Only torch's own losses are known to give the same mean at any batch size.
-        self._may_merge = compiled.loss.is_torch and most_batches in (None, source.steps)
+        self._may_merge = setup.loss.is_torch and most_batches in (None, source.steps)
         self._batches, self._repeats = source, repeats
 
-    def __call__(self, *, keep_generators: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
+    def __call__(self, *, keep_rng: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
         with self.modes.evaluating(), torch.no_grad():
             if not (is_undisturbed and self.compute.is_safe) and self.compute.refresh():
                 is_safe = self.compute.is_safe and self._may_merge
@@ -57,16 +57,16 @@ class Evaluation:
                 )
                 self.compute.expect(None if self._repeats else self._batches.steps)
             torch_only = self.compute.is_safe and isinstance(self.source, ArraySource)
-            generators = Generators(self.device, self.source.generator, torch_only)
-            state = generators.state_dict() if keep_generators else None
+            rng = RNGState(self.device, self.source.generator, torch_only)
+            state = rng.state_dict() if keep_rng else None
             try:
-                self.tally.reset()
+                self.accumulator.reset()
                 for batch, result in results_of(self.compute, islice(self._batches, self.most_batches)):
-                    self.tally.add(result, batch)
-                return self.tally.means()
+                    self.accumulator.add(result, batch)
+                return self.accumulator.means()
             finally:
                 if state:
-                    generators.load_state_dict(state)
+                    rng.load_state_dict(state)
 
 
 def results_of(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:

@@ -8,45 +8,45 @@ from typing import Any
 
 import torch
 
-from fitkit._utils.rng import Generators, derive_seed
+from fitkit._utils.rng import RNGState, derive_seed
 from fitkit._utils.snapshot import FiniteGuard
 from fitkit.data.batch import Blank
-from fitkit.engine.accumulator import Tally
-from fitkit.engine.callback import Hooks, Logs
-from fitkit.engine.config import Plan
+from fitkit.engine.accumulator import MetricAccumulator
+from fitkit.engine.callback import CallbackList, Logs
+from fitkit.engine.config import FitConfig
 from fitkit.engine.distributed import share_buffers
-from fitkit.engine.epochs import Feed, Part, augmented, in_updates
-from fitkit.engine.evaluation import Evaluation
+from fitkit.engine.epochs import EpochIterator, MicroBatch, augmented, in_updates
+from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.modes import Modes
 from fitkit.engine.notes import Notes, Storage
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 from fitkit.engine.step import Step
 from fitkit.history import History, plain
 from fitkit.objectives.forward import Result, explaining_misfit
 from fitkit.optim.optimizers import reset_optimizer
 
 
-class Run:
+class FitLoop:
     """One fit. `model` is only handed to callbacks, and told the epoch and History."""
 
-    def __init__(self, model: Any, compiled: Compiled, plan: Plan, hooks: Hooks) -> None:
-        self.model, self.compiled, self.plan, self.hooks = model, compiled, plan, hooks
-        self.ranks = plan.ranks
+    def __init__(self, model: Any, setup: TrainSetup, config: FitConfig, hooks: CallbackList) -> None:
+        self.model, self.setup, self.config, self.hooks = model, setup, config, hooks
+        self.dist = config.dist
         self.history = History()
-        self.modes = Modes(compiled.module)
-        self.generators = Generators(compiled.device, plan.train.generator)
+        self.modes = Modes(setup.module)
+        self.rng = RNGState(setup.device, config.train.generator)
         self.seed = self._seed_for_rank()
-        self.feed = Feed(plan.train, plan.steps_per_epoch, self.generators, self.seed)
-        self.step = Step(compiled, self.ranks)
-        self.tally = Tally(compiled, self.ranks)
-        self.guard = FiniteGuard(compiled.module)
-        self.validation = self._evaluation(plan.val) if plan.val else None
+        self.feed = EpochIterator(config.train, config.steps_per_epoch, self.rng, self.seed)
+        self.step = Step(setup, self.dist)
+        self.accumulator = MetricAccumulator(setup, self.dist)
+        self.guard = FiniteGuard(setup.module)
+        self.validation = self._evaluation(config.val) if config.val else None
         self.train_evaluation = None
-        if plan.eval_train:
-            self.train_evaluation = self._evaluation(plan.train, with_metrics=False, most_batches=plan.steps)
+        if config.eval_train:
+            self.train_evaluation = self._evaluation(config.train, with_metrics=False, most_batches=config.steps)
 
         # With no code of the user's between the epochs, nothing needs to be checked for changes.
-        self._is_left_alone = hooks.only_watch and plan.reads_only_arrays and compiled.calls_only_the_module
+        self._is_left_alone = hooks.only_watch and config.reads_only_arrays and setup.calls_only_the_module
 
         self.epoch = 0  # completed epochs
         self.batch = 0  # completed batches of the epoch under way
@@ -60,13 +60,13 @@ class Run:
         with self.cleanup as afterwards:
             afterwards.enter_context(torch.enable_grad())
             afterwards.enter_context(self.modes.kept())
-            afterwards.callback(self.compiled.settings.give_back)
+            afterwards.callback(self.setup.settings.give_back)
             if self.seed is not None:
-                afterwards.enter_context(Generators(self.compiled.device).seeded(self.seed))
+                afterwards.enter_context(RNGState(self.setup.device).seeded(self.seed))
             self._attach_callbacks()
             try:
                 self._begin()
-                while self.epoch < self.plan.epochs and not self.model.stop_training:
+                while self.epoch < self.config.epochs and not self.model.stop_training:
                     self._epoch(self.epoch + 1)
             except BaseException as error:
                 self._note_failure(error)
@@ -79,7 +79,7 @@ class Run:
 
     def _begin(self) -> None:
         self.model.history, self.model.epoch, self.model.stop_training = self.history, 0, False
-        self.history.start(self.compiled.settings.current())
+        self.history.start(self.setup.settings.current())
         self.modes.train()
         _call(self.hooks.of("on_train_begin"), {})
         if self.storage.resume:
@@ -91,37 +91,37 @@ class Run:
         self.model.epoch = epoch
         is_undisturbed = self._is_left_alone and self.step.is_pure
         if not self.batch:  # otherwise a resume has landed inside this epoch
-            self.tally.reset()
+            self.accumulator.reset()
             self.logs = {}
             if not is_undisturbed:
                 self.modes.train()
                 _call(hooks.epoch_begin, epoch, self.logs)
-                self.epoch_settings = self.compiled.settings.current()
+                self.epoch_settings = self.setup.settings.current()
         if not is_undisturbed:
             self.step.refresh()
         self.guard.save(self.modes.layers.values(), is_undisturbed)
 
-        with self.step.threads_for(self.plan.train):
+        with self.step.threads_for(self.config.train):
             self._train()
             logs = self._training_logs(epoch)
-            share_buffers(self.compiled.module, self.ranks)
+            share_buffers(self.setup.module, self.dist)
             _call(hooks.before_validation)
-            if self.plan.validates(epoch):
+            if self.config.validates(epoch):
                 logs |= self._validation_logs(is_undisturbed)
 
         _call(hooks.loggers, epoch, logs)
-        if self.ranks.size > 1:
-            logs = self.ranks.first({name: plain(name, value) for name, value in logs.items()})
+        if self.dist.size > 1:
+            logs = self.dist.broadcast({name: plain(name, value) for name, value in logs.items()})
             self._agree_on_stopping()
         _call(hooks.monitors, epoch, logs)
         self.history.append(logs, self.epoch_settings)
         self.epoch, self.batch = epoch, 0
-        self.compiled.epochs_trained += 1
+        self.setup.epochs_trained += 1
         self.history.stop_reason = self._reason_to_stop()
         _call(hooks.outputs, epoch, logs)
 
     def _train(self) -> None:
-        step, tally, hooks = self.step, self.tally, self.hooks
+        step, accumulator, hooks = self.step, self.accumulator, self.hooks
         has_batch_hooks = bool(hooks.batch_begin or hooks.batch_end)
         for batch, share, opens, closes in self._parts():
             if has_batch_hooks:
@@ -135,7 +135,7 @@ class Run:
             if closes:
                 step.update(batch, result)
             if type(batch) is not Blank:
-                tally.add(result, batch)
+                accumulator.add(result, batch)
             self.batch += 1
             if has_batch_hooks:
                 self._end_batch(result, batch_logs)
@@ -148,21 +148,21 @@ class Run:
         if not self._is_left_alone:
             step.hand_over_gradients()
 
-    def _parts(self) -> Iterator[Part]:
-        batches, options = self.feed.epoch(), self.compiled.options
-        if self.plan.class_weights:
-            batches = map(self.plan.class_weights, batches)
+    def _parts(self) -> Iterator[MicroBatch]:
+        batches, options = self.feed.epoch(), self.setup.options
+        if self.config.class_weights:
+            batches = map(self.config.class_weights, batches)
         if options.augment:
             batches = augmented(batches, options.augment)
-        return in_updates(batches, options.accumulate, self.compiled.loss, self.ranks)
+        return in_updates(batches, options.accumulate, self.setup.loss, self.dist)
 
     def _first_gradients(self, *part: Any) -> Result:
         """The first forward pass shows whether data, module, loss and metrics fit together."""
         with explaining_misfit(part[0]):
             result = self.step.gradients(*part)
-        self.tally.rehearse(result, part[0])
-        if self.plan.class_weights:
-            self.plan.class_weights.check_classes(self.compiled.loss.task.class_count)
+        self.accumulator.check_metrics(result, part[0])
+        if self.config.class_weights:
+            self.config.class_weights.check_classes(self.setup.loss.output_spec.class_count)
         return result
 
     def _end_batch(self, result: Result, logs: Logs) -> None:
@@ -176,7 +176,7 @@ class Run:
         self._agree_on_stopping()
 
     def _training_logs(self, epoch: int) -> Logs:
-        logs = self.tally.means()
+        logs = self.accumulator.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
             raise FloatingPointError(
                 f"Training stopped being finite in epoch {epoch}, whose updates were undone. "
@@ -200,7 +200,7 @@ class Run:
         # An error can also be a symptom of weights that are no longer finite, as BCELoss's is.
         if not self.guard.is_intact() or (self.batch and self.history.stop_reason == "diverged"):
             self.guard.restore()
-            reset_optimizer(self.compiled.optimizer)  # its state is spoilt too
+            reset_optimizer(self.setup.optimizer)  # its state is spoilt too
             self.notes.weights_kept = f"the weights from the start of epoch {self.epoch + 1}"
             if self.history.stop_reason == "error":
                 self.history.stop_reason = "diverged"
@@ -220,7 +220,7 @@ class Run:
         """Let one thing, and no second, change a setting for the length of this fit."""
         if name in self.notes.steered:
             raise ValueError(f"Both {self.notes.steered[name]} and {who} would change {name}. Keep one of them.")
-        self.compiled.settings.borrow(name)
+        self.setup.settings.borrow(name)
         self.notes.steered[name] = who
 
     def _attach_callbacks(self) -> None:
@@ -236,17 +236,17 @@ class Run:
         return self.history.stop_reason or ("callback" if self.model.stop_training else None)
 
     def _agree_on_stopping(self) -> None:
-        self.model.stop_training = bool(self.ranks.total(self.model.stop_training))
+        self.model.stop_training = bool(self.dist.sum(self.model.stop_training))
 
-    def _evaluation(self, source: Any, **options: Any) -> Evaluation:
-        return Evaluation(self.compiled, source, self.modes, self.ranks, repeats=True, **options)
+    def _evaluation(self, source: Any, **options: Any) -> Evaluator:
+        return Evaluator(self.setup, source, self.modes, self.dist, repeats=True, **options)
 
     def _seed_for_rank(self) -> int | None:
         """Rank 0 draws what a single process would. The others need dropout of their own."""
-        if self.ranks.rank == 0:
-            return self.plan.seed
-        seed = torch.initial_seed() + self.compiled.epochs_trained if self.plan.seed is None else self.plan.seed
-        return derive_seed(seed, 0, self.ranks.rank)
+        if self.dist.rank == 0:
+            return self.config.seed
+        seed = torch.initial_seed() + self.setup.epochs_trained if self.config.seed is None else self.config.seed
+        return derive_seed(seed, 0, self.dist.rank)
 
 
 def _call(hooks: list[Callable[..., None]], *arguments: Any) -> None:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from fitkit.accel.merging import merged_if_safe
-from fitkit.accel.trace_cache import Shortcut
+from fitkit.accel.trace_cache import TraceCache
 from fitkit.data.batch import Batch, count_rows, leaves, map_tensors, with_leaves
 from fitkit.data.sources import Source
 from fitkit.engine.evaluation import is_long, results_of
 from fitkit.engine.modes import Modes
-from fitkit.engine.setup import Options
+from fitkit.engine.setup import TrainOptions
 
 MOST_BATCHES = 256
 MOST_DEVICE_ELEMENTS = 1 << 16
 
 
 def predict(
-    module: nn.Module, device: torch.device, options: Options, source: Source, read: Callable[[Tensor], Tensor]
+    module: nn.Module, device: torch.device, options: TrainOptions, source: Source, read: Callable[[Tensor], Tensor]
 ) -> Any:
     """`read` of the outputs, on the CPU. Batches padded to different lengths give a list of rows."""
 
@@ -30,7 +30,7 @@ def predict(
         return read(output.float() if is_lowered else output).cpu().contiguous()
 
     forward = partial(options.forward, module, device)
-    shortcut = Shortcut(lambda batch: forward(batch.x), module, device, allowed=options.fast and is_long(source))
+    shortcut = TraceCache(lambda batch: forward(batch.x), module, device, allowed=options.fast and is_long(source))
     pieces: list[Any] = []
     recent: list[Any] = []
     with Modes(module).evaluating(), torch.no_grad():

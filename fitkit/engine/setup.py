@@ -19,7 +19,7 @@ _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
-class Options:
+class TrainOptions:
     """The options of `compile` that are not settings."""
 
     augment: Callable[[Batch], Batch] | None = None
@@ -52,14 +52,14 @@ class Options:
 
 
 @dataclass
-class Compiled:
+class TrainSetup:
     module: nn.Module
     device: torch.device
     optimizer: torch.optim.Optimizer
     loss: Loss
     metrics: dict[str, Any]
     settings: Settings
-    options: Options
+    options: TrainOptions
     own_compute_loss: Callable[[Batch], Any] | None  # a subclass's, in place of the standard one
 
     def __post_init__(self) -> None:
@@ -107,7 +107,7 @@ class Compiled:
             else:
                 result = as_result(self.own_compute_loss(batch), batch)
                 if self.loss.function is None:
-                    self.loss.task.learn(result.get("output"), batch.y)
+                    self.loss.output_spec.learn(result.get("output"), batch.y)
         if not self.metrics:
             result.pop("output", None)
         elif "output" not in result:

@@ -9,87 +9,89 @@ from fitkit._utils import private
 from fitkit._utils.files import PathLike
 from fitkit._utils.names import abridged
 from fitkit._utils.snapshot import restore_snapshot, tensors_of
-from fitkit.engine.loop import Run
-from fitkit.engine.setup import Compiled
-from fitkit.objectives.outputs import Task
+from fitkit.engine.loop import FitLoop
+from fitkit.engine.setup import TrainSetup
+from fitkit.objectives.outputs import OutputSpec
 
 State = dict[str, Any]
 
 
-def model_state(module: nn.Module, compiled: Compiled | None, task: Task | None, headings: State) -> State:
-    state: State = {"weights": module.state_dict(), "headings": headings, "training": None}
-    state["task"] = task and dataclasses.asdict(task)
-    if compiled:
-        optimizer, names = compiled.optimizer, compiled.settings.names
-        function = compiled.loss.function
+def model_state(
+    module: nn.Module, setup: TrainSetup | None, output_spec: OutputSpec | None, feature_names: State
+) -> State:
+    state: State = {"weights": module.state_dict(), "headings": feature_names, "training": None}
+    state["task"] = output_spec and dataclasses.asdict(output_spec)
+    if setup:
+        optimizer, names = setup.optimizer, setup.settings.names
+        function = setup.loss.function
         state["training"] = {
             "optimizer_kind": type(optimizer).__name__,
             "optimizer": optimizer.state_dict(),
             "groups": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
-            "settings": compiled.settings.state_dict(),
-            "scaler": compiled.scaler and compiled.scaler.state_dict(),
+            "settings": setup.settings.state_dict(),
+            "scaler": setup.scaler and setup.scaler.state_dict(),
             "loss_parameters": dict(function.named_parameters()) if isinstance(function, nn.Module) else {},
-            "epochs_trained": compiled.epochs_trained,
+            "epochs_trained": setup.epochs_trained,
         }
     return state
 
 
-def check_model_state(path: PathLike, state: State, module: nn.Module, compiled: Compiled | None) -> None:
+def check_model_state(path: PathLike, state: State, module: nn.Module, setup: TrainSetup | None) -> None:
     saved, present = state["weights"], module.state_dict()
     lazy = {name for name, value in present.items() if nn.parameter.is_lazy(value)}
     shapes: list[State] = [
         {f"weight {name}": tuple(getattr(value, "shape", ())) for name, value in side.items() if name not in lazy}
         for side in (saved, present)
     ]
-    if compiled and (training := state["training"]):
-        held = {compiled.settings.names[p] for group in compiled.optimizer.param_groups for p in group["params"]}
+    if setup and (training := state["training"]):
+        held = {setup.settings.names[p] for group in setup.optimizer.param_groups for p in group["params"]}
         saved_names = {name for group in training["groups"] for name in group}
         shapes[0] |= {"optimizer": training["optimizer_kind"], "optimized alone": sorted(saved_names - held)}
-        shapes[1] |= {"optimizer": type(compiled.optimizer).__name__, "optimized alone": sorted(held - saved_names)}
+        shapes[1] |= {"optimizer": type(setup.optimizer).__name__, "optimized alone": sorted(held - saved_names)}
     check_same(path, *shapes)
 
 
-def load_model_state(state: State, module: nn.Module, compiled: Compiled | None, *, mid_fit: bool) -> None:
+def load_model_state(state: State, module: nn.Module, setup: TrainSetup | None, *, mid_fit: bool) -> None:
     module.load_state_dict(state["weights"])
-    if not (compiled and (training := state["training"])):
+    if not (setup and (training := state["training"])):
         return
-    optimizer = compiled.optimizer
-    parameters = {name: parameter for parameter, name in compiled.settings.names.items()}
+    optimizer = setup.optimizer
+    parameters = {name: parameter for parameter, name in setup.settings.names.items()}
     optimizer.param_groups[:] = [{"params": [parameters[name] for name in group]} for group in training["groups"]]
     optimizer.load_state_dict(training["optimizer"])
-    compiled.settings.load_state_dict(training["settings"], mid_fit=mid_fit)
-    if compiled.scaler and training["scaler"]:
-        compiled.scaler.load_state_dict(training["scaler"])
-    if training["loss_parameters"] and isinstance(compiled.loss.function, nn.Module):
-        restore_snapshot(compiled.loss.function, training["loss_parameters"])
-    compiled.epochs_trained = training["epochs_trained"]
+    setup.settings.load_state_dict(training["settings"], mid_fit=mid_fit)
+    if setup.scaler and training["scaler"]:
+        setup.scaler.load_state_dict(training["scaler"])
+    if training["loss_parameters"] and isinstance(setup.loss.function, nn.Module):
+        restore_snapshot(setup.loss.function, training["loss_parameters"])
+    setup.epochs_trained = training["epochs_trained"]
     for name in ("class_axis", "is_multilabel", "outputs"):
-        if getattr(compiled.loss.task, name) is None:
-            setattr(compiled.loss.task, name, state["task"][name])
+        if getattr(setup.loss.output_spec, name) is None:
+            setattr(setup.loss.output_spec, name, state["task"][name])
 
 
-def identity(run: Run) -> State:
+def identity(run: FitLoop) -> State:
     """What must be the same for a checkpoint to continue this run."""
-    compiled, plan, options = run.compiled, run.plan, run.compiled.options
+    setup, config, options = run.setup, run.config, run.setup.options
     facts: State = {f"layer {name or '(top)'}": _describe(layer) for name, layer in run.modes.layers.items()}
     facts |= {
-        "optimizer": type(compiled.optimizer).__name__,
-        **compiled.first_settings,
-        "loss": compiled.loss.name,
-        "metrics": list(compiled.metrics),
-        "no_decay": sorted(compiled.settings.exempt),
+        "optimizer": type(setup.optimizer).__name__,
+        **setup.first_settings,
+        "loss": setup.loss.name,
+        "metrics": list(setup.metrics),
+        "no_decay": sorted(setup.settings.exempt),
         "augment": options.augment is not None,
         "clip_grad_norm": options.clip_grad_norm,
         "accumulate": options.accumulate,
         "precision": options.precision,
-        "training rows": plan.train.rows,
-        "validation rows": plan.val and plan.val.rows,
-        "batches per epoch": plan.steps,
-        "batch_size": plan.train.steps != 1 and plan.train.batch_size,
-        "shuffle": plan.shuffle,
-        "seed": plan.seed,
-        "class_weight": plan.class_weights and plan.class_weights.weights,
-        "processes": run.ranks.size,
+        "training rows": config.train.rows,
+        "validation rows": config.val and config.val.rows,
+        "batches per epoch": config.steps,
+        "batch_size": config.train.steps != 1 and config.train.batch_size,
+        "shuffle": config.shuffle,
+        "seed": config.seed,
+        "class_weight": config.class_weights and config.class_weights.weights,
+        "processes": run.dist.size,
     }
     return facts
 
@@ -104,17 +106,17 @@ def check_same(path: PathLike, saved: State, present: State) -> None:
         raise ValueError(f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}.")
 
 
-def run_state(run: Run) -> State:
+def run_state(run: FitLoop) -> State:
     """Everything needed to go on as if never stopped. Every process must call this."""
-    compiled = run.compiled
-    state = model_state(compiled.module, compiled, compiled.loss.task, run.plan.headings)
-    mine = {"generators": run.generators.state_dict(), "feed": run.feed.state_dict()}
+    setup = run.setup
+    state = model_state(setup.module, setup, setup.loss.output_spec, run.config.feature_names)
+    mine = {"generators": run.rng.state_dict(), "feed": run.feed.state_dict()}
     if run.batch:
-        mine |= {"tally": run.tally.state_dict(), "logs": run.logs, "batch_logs": run.batch_logs}
+        mine |= {"tally": run.accumulator.state_dict(), "logs": run.logs, "batch_logs": run.batch_logs}
     callbacks = {name: callback.state_dict() for name, callback in run.hooks.by_name().items()}
     return state | {
-        "other_buffers": {n: t for n, t in tensors_of(compiled.module).items() if n not in state["weights"]},
-        "trainable": {name: parameter.requires_grad for name, parameter in compiled.module.named_parameters()},
+        "other_buffers": {n: t for n, t in tensors_of(setup.module).items() if n not in state["weights"]},
+        "trainable": {name: parameter.requires_grad for name, parameter in setup.module.named_parameters()},
         "modes": run.modes.flags(),
         "epoch": run.epoch,
         "batch": run.batch,
@@ -122,13 +124,13 @@ def run_state(run: Run) -> State:
         "step": run.step.state_dict(),
         "history": run.history.state_dict(),
         "callbacks": {name: saved for name, saved in callbacks.items() if saved},
-        "ranks": run.ranks.gather(mine),
+        "ranks": run.dist.gather(mine),
     }
 
 
-def load_run_state(run: Run, state: State) -> None:
-    module = run.compiled.module
-    load_model_state(state, module, run.compiled, mid_fit=True)
+def load_run_state(run: FitLoop, state: State) -> None:
+    module = run.setup.module
+    load_model_state(state, module, run.setup, mid_fit=True)
     restore_snapshot(module, state["other_buffers"])
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(state["trainable"][name])
@@ -142,13 +144,13 @@ def load_run_state(run: Run, state: State) -> None:
     for name, callback in run.hooks.by_name().items():
         if name in state["callbacks"]:
             callback.load_state_dict(state["callbacks"][name])
-    mine = state["ranks"][run.ranks.rank]
+    mine = state["ranks"][run.dist.rank]
     if run.batch:
-        run.tally.load_state_dict(mine["tally"])
+        run.accumulator.load_state_dict(mine["tally"])
         run.logs = mine["logs"]
         run.batch_logs.update(mine["batch_logs"])
     run.feed.load_state_dict(mine["feed"])
-    run.generators.load_state_dict(mine["generators"])
+    run.rng.load_state_dict(mine["generators"])
 
 
 def _describe(layer: nn.Module) -> str:

@@ -13,12 +13,12 @@ from fitkit.accel.masks import Masks
 from fitkit.accel.recording import BUFFER_BYTES
 from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
 from fitkit.accel.threads import is_tiny, one_thread
-from fitkit.accel.trace_cache import Shortcut
+from fitkit.accel.trace_cache import TraceCache
 from fitkit.data.batch import Batch, map_tensors
-from fitkit.data.dist import Ranks
+from fitkit.data.dist import DistContext
 from fitkit.data.sources import Source
 from fitkit.engine.distributed import SharedGradients
-from fitkit.engine.setup import Compiled
+from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 from fitkit.objectives.losses import Count
 from fitkit.optim.settings import trainables, weights_of
@@ -28,24 +28,24 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class Step:
-    def __init__(self, compiled: Compiled, ranks: Ranks) -> None:
-        self.compiled, self.options = compiled, compiled.options
-        self.optimizer, self.scaler, self.rules = compiled.optimizer, compiled.scaler, compiled.settings.rules
-        self.parameters = list(trainables(compiled.module, compiled.loss).values())
-        self.weights = weights_of(compiled.module)
+    def __init__(self, setup: TrainSetup, dist: DistContext) -> None:
+        self.setup, self.options = setup, setup.options
+        self.optimizer, self.scaler, self.rules = setup.optimizer, setup.scaler, setup.settings.rules
+        self.parameters = list(trainables(setup.module, setup.loss).values())
+        self.weights = weights_of(setup.module)
         self.updates = self._batches = 0
         self.masks = Masks()
-        self._one = torch.ones((), device=compiled.device)  # which backward would otherwise make in each step
+        self._one = torch.ones((), device=setup.device)  # which backward would otherwise make in each step
         self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
-        self._compiler = CompiledLoss(compiled) if self.options.torch_compile else None
-        self._compute = self._compiler or compiled.compute
-        self._shared = SharedGradients(compiled, self._compute, self.parameters) if ranks.size > 1 else None
+        self._compiler = CompiledLoss(setup) if self.options.torch_compile else None
+        self._compute = self._compiler or setup.compute
+        self._shared = SharedGradients(setup, self._compute, self.parameters) if dist.size > 1 else None
         # Shares of a summed loss do not add up to one, so its penalty would count several times.
-        is_summed = self.options.accumulate > 1 and compiled.loss.reduction == "sum"
+        is_summed = self.options.accumulate > 1 and setup.loss.reduction == "sum"
         is_whole_step = not (is_summed or self.scaler or self._shared)
-        self._shortcut = Shortcut.for_loss(
+        self._shortcut = TraceCache.for_loss(
             self._fresh_gradients,
-            compiled,
+            setup,
             allowed=is_whole_step and not self.options.torch_compile,
             masks=self.masks,
             constants=[self._one],
@@ -110,7 +110,7 @@ class Step:
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        elif self.compiled.needs_closure:
+        elif self.setup.needs_closure:
             self.optimizer.step(self._closure(batch, result))
         elif not self.fused.step(self._lent if self._bytes < LARGE_BYTES else None):
             self.optimizer.step()
@@ -195,7 +195,7 @@ class Step:
             if not weight.requires_grad:
                 continue
             if weight.ndim > 2:
-                layer = self.compiled.module.get_submodule(name.rpartition(".")[0])
+                layer = self.setup.module.get_submodule(name.rpartition(".")[0])
                 if isinstance(layer, _TRANSPOSED):  # stored with its inputs first
                     units = weight.unflatten(0, (layer.groups, -1)).transpose(1, 2)
             within = list(range(units.ndim - weight.ndim + 1, units.ndim))

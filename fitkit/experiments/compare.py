@@ -12,13 +12,13 @@ import torch
 
 from fitkit._utils.checks import require, whole_number
 from fitkit._utils.devices import choose_device
-from fitkit._utils.rng import ONE_FIT_AT_A_TIME, Generators, derive_seed
+from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState, derive_seed
 from fitkit.callbacks.schedule import Schedule
 from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.data.loaders import length_of
 from fitkit.data.sources import check_repeatable
 from fitkit.data.split import split
-from fitkit.engine.callback import Hooks
+from fitkit.engine.callback import CallbackList
 from fitkit.experiments.report import BASELINE, Outcome, Report
 from fitkit.model import Model
 from fitkit.optim.settings import HAS_DROPOUT, check_name
@@ -73,11 +73,13 @@ def compare(
     shared = build, train, val, {"verbose": 0, **fit_options}, torch.get_num_threads()
     tasks = [(changes, seed) for changes in variants.values() for seed in chosen]
     if jobs == 1:
-        outcomes = [_fit(*shared, *task) for task in tasks]
+        outcomes = [_fit(*shared, *output_spec) for output_spec in tasks]
     else:
         joblib = require("joblib", "compare(jobs=...)")
         with _sleeping_threads():
-            outcomes = joblib.Parallel(n_jobs=jobs)(joblib.delayed(_fit)(*shared, *task) for task in tasks)
+            outcomes = joblib.Parallel(n_jobs=jobs)(
+                joblib.delayed(_fit)(*shared, *output_spec) for output_spec in tasks
+            )
     in_order = iter(outcomes)
     return Report({name: [next(in_order) for _ in chosen] for name in variants})
 
@@ -97,7 +99,7 @@ def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
-    for callback in Hooks(callbacks).callbacks:
+    for callback in CallbackList(callbacks).callbacks:
         if hasattr(callback, "overwrite") or isinstance(callback, TensorBoard):
             raise ValueError(
                 f"Every fit of compare would write to the one path of {type(callback).__name__}. "
@@ -128,7 +130,7 @@ def _check_build(build: Callable[[], Model], variants: Mapping[str, dict[str, An
 
 
 def _built(build: Callable[[], Model], seed: int) -> Model:
-    with Generators(choose_device(torch.nn.Identity(), "auto")).seeded(derive_seed(seed, 0)):
+    with RNGState(choose_device(torch.nn.Identity(), "auto")).seeded(derive_seed(seed, 0)):
         model = build()
     if not isinstance(model, Model) or model.optimizer is None:
         raise TypeError(f"build must return a compiled Model, as fitkit.Model(net).compile(...) does; got {model!r}.")
@@ -144,7 +146,7 @@ def _fit(
         model = _built(build, seed).set(**changes)
         options = {**options, "callbacks": copy.deepcopy(options.get("callbacks", ()))}
         reading = {name: options[name] for name in ("batch_size", "check_finite") if name in options}
-        with Generators(model.device, getattr(train, "generator", None)).seeded(seed):
+        with RNGState(model.device, getattr(train, "generator", None)).seeded(seed):
             try:
                 history = model.fit(train, val, seed=seed, **options)
             except FloatingPointError:

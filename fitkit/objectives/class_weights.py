@@ -10,18 +10,18 @@ from torch import Tensor
 from fitkit._utils.checks import number, whole_number
 from fitkit.data.batch import Batch, target_of
 from fitkit.data.sources import Source
-from fitkit.objectives.outputs import Task
+from fitkit.objectives.outputs import OutputSpec
 
 
 class ClassWeights:
     """Called on a batch, returns it with the weights of its classes. A class not named weighs 1."""
 
-    def __init__(self, spec: Any, source: Source, task: Task, dtype: torch.dtype, device: torch.device):
-        if task.family == "values":
+    def __init__(self, spec: Any, source: Source, output_spec: OutputSpec, dtype: torch.dtype, device: torch.device):
+        if output_spec.family == "values":
             raise ValueError("class_weight needs a loss for classes. For regression, weigh rows: Batch(X, y, w).")
-        self.is_binary = task.family == "binary"
+        self.is_binary = output_spec.family == "binary"
         if isinstance(spec, str) and spec == "balanced":
-            spec = self._balanced(source, task)
+            spec = self._balanced(source, output_spec)
         if not isinstance(spec, Mapping) or not spec:
             raise ValueError(f"class_weight must be 'balanced' or a mapping such as {{1: 5.0}}, got {spec!r}.")
         self.weights = {
@@ -53,12 +53,12 @@ class ClassWeights:
             return labels.long()
         return labels.argmax(dim=1) if labels.ndim > 1 else labels.round().long()
 
-    def _balanced(self, source: Source, task: Task) -> dict[int, float]:
+    def _balanced(self, source: Source, output_spec: OutputSpec) -> dict[int, float]:
         if source.steps is None:
             raise ValueError("class_weight='balanced' needs data of a known length. Give a mapping instead.")
         counts: Counter[int] = Counter()
         for target in source.labels():
             labels, sizes = self._labels(target).unique(return_counts=True)
             counts.update(dict(zip(labels.tolist(), sizes.tolist(), strict=True)))
-        counts.pop(task.ignore_index, None)
+        counts.pop(output_spec.ignore_index, None)
         return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}

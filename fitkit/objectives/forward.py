@@ -109,6 +109,6 @@ def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
     result = {"loss": reduce_rows(value, batch.weight)}
     if (logits := fields.get("logits", getattr(returned, "logits", None))) is not None:
         result["output"] = logits
-        loss.task.outputs = loss.task.outputs or "logits"
-        loss.task.learn(logits, target_of(batch))
+        loss.output_spec.outputs = loss.output_spec.outputs or "logits"
+        loss.output_spec.learn(logits, target_of(batch))
     return result

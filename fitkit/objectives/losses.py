@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fitkit._utils.checks import one_of
 from fitkit.data.batch import Batch, count_rows, target_of
-from fitkit.objectives.outputs import IGNORED, Task
+from fitkit.objectives.outputs import IGNORED, OutputSpec
 
 NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
@@ -49,8 +49,8 @@ class Loss:
         if outputs and implied and outputs != implied and self.is_torch:
             raise ValueError(f"{self.name} takes {implied}, but outputs={outputs!r}. Leave outputs out.")
         ignore_index = getattr(self.function, "ignore_index", IGNORED)
-        self.task = Task(family, outputs or implied, ignore_index, not isinstance(spec, str))
-        self.heads: dict[Any, Task] = {}
+        self.output_spec = OutputSpec(family, outputs or implied, ignore_index, not isinstance(spec, str))
+        self.heads: dict[Any, OutputSpec] = {}
         self.reduction = getattr(self.function, "reduction", "mean")
         self._counts_items = getattr(self.function, "weight", None) is None
         self.smoothing: float = getattr(self.function, "label_smoothing", 0.0)
@@ -61,15 +61,15 @@ class Loss:
 
     def __call__(self, output: Any, target: Any, weight: Tensor | None, training: bool) -> Tensor:
         if not self.is_torch:
-            if self.task.family == "custom":
-                self.task.learn(output, target)
+            if self.output_spec.family == "custom":
+                self.output_spec.learn(output, target)
             return reduce_rows(self.function(*self.align(output, target)), weight)
         if isinstance(output, Tensor) and isinstance(target, Tensor):
-            return self._score(self.task, output, target, weight, training)
+            return self._score(self.output_spec, output, target, weight, training)
         first, *rest = (self._score(*head, weight, training) for head in self.split(output, target).values())
         return sum(rest, first)
 
-    def split(self, output: Any, target: Any) -> dict[Any, tuple[Task, Tensor, Tensor]]:
+    def split(self, output: Any, target: Any) -> dict[Any, tuple[OutputSpec, Tensor, Tensor]]:
         """Several outputs, each with its own target."""
         if not self._has_heads(output, target):
             raise TypeError(
@@ -79,38 +79,38 @@ class Loss:
             )
         return {key: (self._head(key), output[key], part) for key, part in parts_of(target).items()}
 
-    def screen(self, target: Any) -> Tensor | None:
+    def validate_targets(self, target: Any) -> Tensor | None:
         if isinstance(target, Tensor):
-            return self.task.screen(target)
+            return self.output_spec.validate_targets(target)
         for key, part in parts_of(target).items():
             if isinstance(part, Tensor):
-                self._head(key).screen(part)
+                self._head(key).validate_targets(part)
         return None
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Get ready for new data."""
         if isinstance(self.function, nn.Module):
             self.function.to(device, dtype if self.is_torch else None)
-        for task in (self.task, *self.heads.values()):
-            task.forget_labels()
+        for output_spec in (self.output_spec, *self.heads.values()):
+            output_spec.forget_labels()
 
     def count(self, batch: Batch) -> Count:
         """The divisor of this batch's mean: what it weighs in a mean over many batches."""
         _, target, weight = batch
         if (
             self._counts_items
-            and not self.task.has_ignored
+            and not self.output_spec.has_ignored
             and weight is None
             and type(target) is Tensor
             and target.ndim == 1
         ):
             return target.numel()  # the usual case, on every step
-        target, family = target_of(batch), self.task.family
+        target, family = target_of(batch), self.output_spec.family
         if not isinstance(target, Tensor) or family == "custom" or self.reduction in ("sum", "batchmean"):
             return count_rows(batch) if weight is None else weight.sum()
-        is_uneven = self.task.has_ignored or (family == "classes" and self._class_weights() is not None)
+        is_uneven = self.output_spec.has_ignored or (family == "classes" and self._class_weights() is not None)
         items = target.numel()
-        if family == "classes" and target.is_floating_point() and not self.task.has_ignored and target.ndim > 1:
+        if family == "classes" and target.is_floating_point() and not self.output_spec.has_ignored and target.ndim > 1:
             items //= target.shape[1]  # probabilities, or one column of labels
             is_uneven &= target.shape[1] == 1
         if is_uneven:
@@ -118,14 +118,16 @@ class Loss:
             return (mass if weight is None else mass * _spread(weight, mass)).sum()
         return items if weight is None else weight.sum() * (items / weight.numel())
 
-    def _score(self, task: Task, output: Any, target: Any, weight: Tensor | None, training: bool) -> Tensor:
-        output, target = task.align(output, target)
-        if weight is None and self.reduction != "none" and task is self.task:
+    def _score(
+        self, output_spec: OutputSpec, output: Any, target: Any, weight: Tensor | None, training: bool
+    ) -> Tensor:
+        output, target = output_spec.align(output, target)
+        if weight is None and self.reduction != "none" and output_spec is self.output_spec:
             return self._apply(output, target, self.reduction, training)
         values = self._apply(output, target, "none", training)
         if self.reduction == "batchmean":
             values = values.reshape(len(values), -1).sum(dim=1)
-        is_labels = task.family == "classes" and not target.is_floating_point()
+        is_labels = output_spec.family == "classes" and not target.is_floating_point()
         mass = self._mass(target) if is_labels else torch.ones_like(values)
         if weight is not None:
             values, mass = values * _spread(weight, values), mass * _spread(weight, values)
@@ -134,7 +136,7 @@ class Loss:
     def _apply(self, output: Tensor, target: Tensor, reduction: str, training: bool) -> Tensor:
         function = self.function
         if training and self.smoothing != getattr(function, "label_smoothing", 0.0):
-            if self.task.family == "binary":
+            if self.output_spec.family == "binary":
                 target = target * (1 - self.smoothing) + self.smoothing / 2
             else:  # log-probabilities are their own logits, so this serves NLLLoss too
                 options = {"weight": function.weight, "ignore_index": function.ignore_index}
@@ -155,13 +157,13 @@ class Loss:
         return self.function.weight if self.is_torch and self.reduction == "mean" else None
 
     def _mass(self, labels: Tensor) -> Tensor:
-        kept = labels != self.task.ignore_index
+        kept = labels != self.output_spec.ignore_index
         weights = self._class_weights()
         return kept if weights is None else weights[(labels * kept).clamp(0, len(weights) - 1)] * kept
 
-    def _head(self, key: Any) -> Task:
+    def _head(self, key: Any) -> OutputSpec:
         if key not in self.heads:
-            self.heads[key] = dataclasses.replace(self.task)
+            self.heads[key] = dataclasses.replace(self.output_spec)
         return self.heads[key]
 
     def _has_heads(self, output: Any, target: Any) -> bool:
@@ -172,8 +174,8 @@ class Loss:
     def align(self, output: Any, target: Any) -> tuple[Any, Any]:
         """The pair as the user's own functions get it."""
         if not self._has_heads(output, target):
-            return self.task.align(output, target)
-        aligned = {key: task.align(*pair)[1] for key, (task, *pair) in self.split(output, target).items()}
+            return self.output_spec.align(output, target)
+        aligned = {key: output_spec.align(*pair)[1] for key, (output_spec, *pair) in self.split(output, target).items()}
         return output, aligned if isinstance(target, Mapping) else tuple(aligned.values())
 
 

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from fitkit._utils.checks import one_of
 from fitkit.data.batch import Batch, count_rows, map_tensors
-from fitkit.data.dist import Ranks
+from fitkit.data.dist import DistContext
 from fitkit.objectives.losses import Loss
-from fitkit.objectives.outputs import Task
+from fitkit.objectives.outputs import OutputSpec
 from fitkit.objectives.scores import NAMED, Sums, quotient, wide
 
 
-def name_metrics(metrics: Any, task: Task) -> dict[str, Any]:
+def name_metrics(metrics: Any, output_spec: OutputSpec) -> dict[str, Any]:
     """The metrics of `compile`, checked, under the names that History will use."""
     if hasattr(metrics, "items"):
         pairs = list(metrics.items())
@@ -31,7 +31,7 @@ def name_metrics(metrics: Any, task: Task) -> dict[str, Any]:
             raise ValueError(f"The metric name {name!r} is taken. Name it yourself: metrics={{'name': metric}}.")
         if isinstance(metric, str):
             one_of("A metric given by name", metric := metric.lower(), NAMED)
-            if NAMED[metric].needs_classes and task.family == "values" and task.outputs is None:
+            if NAMED[metric].needs_classes and output_spec.family == "values" and output_spec.outputs is None:
                 raise ValueError(
                     f"{metric!r} scores classes, but the loss is for regression. Use 'mae', 'rmse' or 'r2', "
                     "or say what the outputs are with outputs='logits' or 'probs'."
@@ -69,7 +69,7 @@ class Meter:
             metric.reset()
 
     def update(self, output: Any, target: Any) -> None:
-        task = self.loss.task
+        output_spec = self.loss.output_spec
         for name, metric in self.metrics.items():
             if name in self.objects:
                 self.objects[name].update(*self._for_torchmetrics(self.objects[name], output, target))
@@ -78,14 +78,14 @@ class Meter:
                 rows = count_rows(Batch(*pair))
                 self._add(name, name, (_mean_of(name, metric(*pair)) * rows, rows))
             elif isinstance(output, Tensor) and isinstance(target, Tensor):
-                self._add(name, name, NAMED[metric].sums(task, output, target))
+                self._add(name, name, NAMED[metric].sums(output_spec, output, target))
             else:
                 for key, head in self.loss.split(output, target).items():
                     self._add(name, f"{name}/{key}", NAMED[metric].sums(*head))
 
-    def compute(self, ranks: Ranks) -> dict[str, float]:
-        if ranks.size > 1:
-            gathered = ranks.gather(self.state_dict()["sums"])
+    def compute(self, dist: DistContext) -> dict[str, float]:
+        if dist.size > 1:
+            gathered = dist.gather(self.state_dict()["sums"])
             self.sums = {name: {} for name in self.metrics}
             for sums in gathered:
                 for name, columns in sums.items():
@@ -116,21 +116,21 @@ class Meter:
         self.sums[name][column] = tuple(map(operator.iadd, earlier, sums)) if earlier else sums
 
     def _without_ignored(self, output: Any, target: Any) -> tuple[Any, Any]:
-        task = self.loss.task
-        if task.has_ignored and isinstance(output, Tensor):
-            return task.labelled_scores(output, target)[:2]
+        output_spec = self.loss.output_spec
+        if output_spec.has_ignored and isinstance(output, Tensor):
+            return output_spec.labelled_scores(output, target)[:2]
         aligned_output, aligned_target = self.loss.align(output, target)
-        return output if task.family == "classes" else aligned_output, aligned_target
+        return output if output_spec.family == "classes" else aligned_output, aligned_target
 
     def _for_torchmetrics(self, metric: Any, output: Any, target: Any) -> tuple[Any, Any]:
         """Left to itself, torchmetrics guesses from each batch's range whether it was given logits."""
-        task = self.loss.task
+        output_spec = self.loss.output_spec
         classifies = any(kind.__module__.startswith("torchmetrics.classif") for kind in type(metric).__mro__)
         if not classifies:
             return self._without_ignored(output, target)
-        scores, labels, is_binary = task.labelled_scores(output, target)
-        if is_binary or task.outputs:
-            scores = task.probabilities(scores, axis=1)
+        scores, labels, is_binary = output_spec.labelled_scores(output, target)
+        if is_binary or output_spec.outputs:
+            scores = output_spec.probabilities(scores, axis=1)
         if any(kind.__name__.startswith("Binary") for kind in type(metric).__mro__) and not hasattr(
             metric, "num_classes"
         ):

@@ -11,7 +11,7 @@ IGNORED = -100  # torch's and Hugging Face's label for padding
 
 
 @dataclass
-class Task:
+class OutputSpec:
     """What the loss says about one output, and what its targets have shown so far.
 
     `family` is "classes" (one label among the columns), "binary" (each column a yes or no), "values"
@@ -36,14 +36,14 @@ class Task:
         self._lowest, self._highest = math.inf, -math.inf
         self._fraction: float | None = None
 
-    def inherit(self, earlier: "Task | None") -> None:
+    def inherit(self, earlier: "OutputSpec | None") -> None:
         """Keep what an earlier `compile` learnt about the same module's outputs."""
         if earlier:
             self.class_axis = earlier.class_axis
             if self.family == earlier.family and earlier.is_multilabel:
                 self.is_multilabel = True
 
-    def screen(self, target: Tensor) -> Tensor | None:
+    def validate_targets(self, target: Tensor) -> Tensor | None:
         """Note the range of some targets, and flag their rows that have only ignored labels."""
         if self.family in ("custom", "own") and self.is_multilabel is None and target.ndim > 1:
             self._has_several_labels |= bool(((target.sum(dim=1) - 1).abs() > 1e-2).any())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fitkit.objectives.outputs import Task, as_column, check_same_shape
+from fitkit.objectives.outputs import OutputSpec, as_column, check_same_shape
 
 Sums = tuple[Any, ...]
 
@@ -18,17 +18,17 @@ def wide(values: Tensor) -> Tensor:
     return values.to(torch.float32 if values.is_mps else torch.float64)
 
 
-def _hits(task: Task, output: Tensor, target: Tensor) -> Sums:
-    scores, labels, is_binary = task.labelled_scores(output, target)
-    guesses = task.says_yes(scores) if is_binary else scores.argmax(dim=1)
+def _hits(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
+    scores, labels, is_binary = output_spec.labelled_scores(output, target)
+    guesses = output_spec.says_yes(scores) if is_binary else scores.argmax(dim=1)
     return guesses.eq(labels).count_nonzero(), labels.numel()
 
 
-def _class_counts(task: Task, output: Tensor, target: Tensor) -> Sums:
+def _class_counts(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
     """For each class that is scored: right guesses, all guesses and true rows."""
-    scores, labels, is_binary = task.labelled_scores(output, target)
+    scores, labels, is_binary = output_spec.labelled_scores(output, target)
     if is_binary:
-        guesses = task.says_yes(scores)
+        guesses = output_spec.says_yes(scores)
         return (guesses & labels).sum(dim=0), guesses.sum(dim=0), labels.sum(dim=0)
     guesses, ones, zeros = scores.argmax(dim=1), torch.ones_like(labels), labels.new_zeros(scores.shape[1])
     pairs = ((labels, (guesses == labels).long()), (guesses, ones), (labels, ones))
@@ -42,21 +42,21 @@ def _macro(recall_share: float, right: Tensor, guessed: Tensor, true: Tensor) ->
     return float(scores.mean()) if len(scores) else 0.0
 
 
-def _errors(task: Task, output: Tensor, target: Tensor) -> Tensor:
-    if task.family == "binary":
-        output = task.probabilities(output)
+def _errors(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Tensor:
+    if output_spec.family == "binary":
+        output = output_spec.probabilities(output)
     output, target = as_column(output), as_column(target)
     check_same_shape("A regression metric", output, target)
     return wide(output - target.to(torch.promote_types(target.dtype, output.dtype)))
 
 
-def _error_sum(power: int, task: Task, output: Tensor, target: Tensor) -> Sums:
-    errors = _errors(task, output, target)
+def _error_sum(power: int, output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
+    errors = _errors(output_spec, output, target)
     return (errors.abs() if power == 1 else errors.square()).sum(), errors.numel()
 
 
-def _moments(task: Task, output: Tensor, target: Tensor) -> Sums:
-    errors = _errors(task, output, target)
+def _moments(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
+    errors = _errors(output_spec, output, target)
     columns = errors.shape[1] if errors.ndim == 2 else 1
     errors, truth = errors.reshape(-1, columns), wide(target).reshape(-1, columns)
     return errors.square().sum(dim=0), truth.sum(dim=0), truth.square().sum(dim=0), len(truth)
@@ -72,9 +72,9 @@ def quotient(total: Any, count: Any) -> float:
     return float(total) / count if count else math.nan
 
 
-def _scores_and_labels(task: Task, output: Tensor, target: Tensor) -> Sums:
-    scores, labels, is_binary = task.labelled_scores(output, target)
-    scores = task.probabilities(wide(scores), axis=1)
+def _scores_and_labels(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
+    scores, labels, is_binary = output_spec.labelled_scores(output, target)
+    scores = output_spec.probabilities(wide(scores), axis=1)
     if not is_binary:
         labels = labels.unsqueeze(1) == torch.arange(scores.shape[1], device=labels.device)
         scores, labels = (part[:, 1 if part.shape[1] == 2 else 0 :] for part in (scores, labels))
@@ -92,7 +92,7 @@ def _auroc(scores: list[Tensor], labels: list[Tensor]) -> float:
 class Definition(NamedTuple):
     """A metric as sums that add up over batches and processes, and the value that follows from them."""
 
-    sums: Callable[[Task, Tensor, Tensor], Sums]
+    sums: Callable[[OutputSpec, Tensor, Tensor], Sums]
     value: Callable[..., float]
     direction: str
     needs_classes: bool = False

@@ -122,7 +122,7 @@ class LabelSmoothing(Setting):
 
     def read(self, settings: "Settings") -> Values:
         loss = settings.loss
-        return {"loss": loss.smoothing} if loss.is_torch and loss.task.family != "values" else {}
+        return {"loss": loss.smoothing} if loss.is_torch and loss.output_spec.family != "values" else {}
 
     def write(self, settings: "Settings", values: Values) -> None:
         settings.loss.smoothing = values["loss"]
