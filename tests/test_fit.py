@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import fitkit
 from fitkit import LambdaCallback
-from fitkit.accel.recording import Recorder
+from fitkit.accel.recorder import Recorder
 from fitkit.data.arrays import Table
 from fitkit.engine.step import Step
 

@@ -18,7 +18,7 @@ from fitkit import LambdaCallback
 from fitkit.accel import trace_cache
 from fitkit.accel.cuda_graph import can_be_graph
 from fitkit.accel.masks import Masks
-from fitkit.accel.recording import Recorder
+from fitkit.accel.recorder import Recorder
 from fitkit.data.arrays import ArraySource
 
 X, y = DATA = classes(44)
@@ -29,13 +29,13 @@ SCALE = 1.0
 
 @pytest.fixture
 def recordings(monkeypatch):
-    made, function = [], Recorder.function
+    made, function = [], Recorder.finish
 
     def noting(self, result):
         made.append(replay := function(self, result))
         return replay
 
-    monkeypatch.setattr(Recorder, "function", noting)
+    monkeypatch.setattr(Recorder, "finish", noting)
     return made
 
 
@@ -156,15 +156,28 @@ def test_a_recorded_step_gives_the_plain_weights(name, device, recordings):
     torch.testing.assert_close(fast.predict(many), plain.predict(many), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("batch norm", True), ("residual cnn", True), ("sorts", False)])
-def test_only_known_operators_may_go_into_a_cuda_graph(name, expected):
-    net, x = copy.deepcopy(RECORDABLE[name])
-    recorder = Recorder([x, y], [*net.parameters(), *net.buffers()])
-    with recorder:
-        F.cross_entropy(net(x), y).backward()
-    assert recorder.is_usable and not can_be_graph(recorder)
-    recorder.devices = {"cuda"}
-    assert can_be_graph(recorder) is expected
+FOR_GRAPHS = {
+    "batch norm": (RECORDABLE["batch norm"], True),
+    "residual cnn": (RECORDABLE["residual cnn"], True),
+    "masks with a number": ((with_forward(lambda self, x: self.b(x.masked_fill(x > 0, 1.0))), X), True),
+    "sorts": (RECORDABLE["sorts"], False),
+    "draws on the host": ((with_forward(lambda self, x: self.b(x * torch.rand(()))), X), False),
+    "sends from the host": ((with_forward(lambda self, x: self.b(x + torch.zeros(1).to(x.device))), X), False),
+    "masks with a buffer": (
+        (with_forward(lambda self, x: self.b(x.masked_fill(x > 0, self.fill)), fill=nn.Buffer(torch.ones(()))), X),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOR_GRAPHS)
+def test_only_work_that_stays_on_the_device_may_go_into_a_cuda_graph(name):
+    """The meta device stands in for a GPU: like one, it is not the host."""
+    (net, x), expected = copy.deepcopy(FOR_GRAPHS[name])
+    net, x, target = net.to("meta"), x.to("meta"), y.to("meta")
+    with Recorder([x, target], [*net.parameters(), *net.buffers()]) as recorder:
+        F.cross_entropy(net(x), target).backward()
+    assert can_be_graph(recorder.finish([p.grad for p in net.parameters()]), x.device) is expected
 
 
 def test_a_backward_that_writes_to_its_gradient_spoils_no_later_step():

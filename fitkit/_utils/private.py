@@ -21,9 +21,11 @@ copy_each = torch._foreach_copy_
 norm_each = torch._foreach_norm
 operators = torch._C._VariableFunctions
 
-SOFTMAX_BINDINGS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten._log_softmax.default: torch._log_softmax,
-    torch.ops.aten._log_softmax_backward_data.default: torch._log_softmax_backward_data,
+_softmax, _softmax_backward = torch.ops.aten._log_softmax, torch.ops.aten._log_softmax_backward_data
+WRITING_SOFTMAX = {operator.default: (operator.out, "out") for operator in (_softmax, _softmax_backward)}
+SOFTMAX_BINDINGS: dict[object, Callable[..., Tensor]] = {
+    **dict.fromkeys([_softmax.default, _softmax.out], torch._log_softmax),
+    **dict.fromkeys([_softmax_backward.default, _softmax_backward.out], torch._log_softmax_backward_data),
 }
 set_grad_enabled = torch._C._set_grad_enabled
 
@@ -45,16 +47,26 @@ class DispatchMode(TorchDispatchMode):
 
 
 def entry_point(operator: Any) -> Callable[..., Any]:
-    """An operator without the Python frame around it."""
-    return operator._op  # type: ignore[no-any-return]
-
-
-def is_in_place(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+    """An operator without the Python frame around it. A plain function is returned as it is."""
+    return getattr(operator, "_op", operator)  # type: ignore[no-any-return]
 
 
 def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {formal.name: value for formal, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator declares that it changes in place."""
+    if not hasattr(operator, "_schema") or not operator._schema.is_mutable:
+        return []
+    named = named_arguments(operator, args, kwargs)
+    formals = operator._schema.arguments
+    return [named.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory. Unlike an address, it also tells empty tensors apart."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def version(tensor: Tensor) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitkit.accel.recording import Recorder
+from fitkit.accel.recording import Node, Recording, values_in
 from fitkit.data.batch import map_tensors
 
 MOST_GRAPH_BYTES = 256 << 20  # a graph keeps its memory, and a step this large is not waiting for launches
@@ -23,15 +23,27 @@ _CAPTURABLE = re.compile(
     r"|(adaptive_)?(avg|max)_pool2d(_with_indices)?|embedding(_dense)?|constant_pad_nd|upsample_nearest2d"
     r"|scaled_dot_product_(efficient|flash)_attention)(_forward|_backward|_backward_data)?"
 )
+# These take a number as a tensor, and read it on the host.
+_READ_ON_HOST = {getattr(torch.ops.aten, name).Tensor for name in ("masked_fill", "masked_fill_", "fill", "fill_")}
 
 
-def can_be_graph(recorder: Recorder) -> bool:
-    def is_capturable(operator: Any) -> bool:
-        name = operator.overloadpacket.__name__.strip("_")
-        return bool(operator.is_view or torch.Tag.pointwise in operator.tags or _CAPTURABLE.fullmatch(name))
+def can_be_graph(recording: Recording, device: torch.device) -> bool:
+    """A graph repeats only the work of `device`, so it would freeze whatever the host computes or sends."""
+    made = [value for node in recording.nodes for value in values_in(node.results) if value.base is value]
+    given = [*recording.inputs, *(v for node in recording.nodes for v in node.reads if v.constant is not None)]
+    return (
+        sum(value.nbytes for value in made) < MOST_GRAPH_BYTES
+        and all(value.device == device for value in given)
+        and all(_is_capturable(node, device) for node in recording.nodes)
+    )
 
-    is_small = recorder.bytes_made < MOST_GRAPH_BYTES
-    return recorder.devices == {"cuda"} and is_small and all(map(is_capturable, recorder.operators))
+
+def _is_capturable(node: Node, device: torch.device) -> bool:
+    # Only the first result is judged, since attention also returns its random seed, on the host.
+    if any(value.device != device for value in values_in(node.results)[:1]) or node.operator in _READ_ON_HOST:
+        return False
+    name = node.operator.__name__.partition(".")[0].strip("_")
+    return node.is_view or node.has_tag(torch.Tag.pointwise) or bool(_CAPTURABLE.fullmatch(name))
 
 
 class CudaGraph:

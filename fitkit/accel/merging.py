@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fitkit._utils import private
 from fitkit._utils.rng import RNGState
-from fitkit.accel.recording import depends_on_values
+from fitkit.accel.recorder import depends_on_values
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
 from fitkit.data.sources import Source
@@ -21,7 +21,7 @@ PRIMES = (11, 13, 17, 19, 23)
 
 
 class Unmergeable(Exception):
-    pass
+    """A row's output may depend on the other rows of its batch."""
 
 
 class _Probe(private.DispatchMode):
@@ -33,13 +33,13 @@ class _Probe(private.DispatchMode):
     def __init__(self, rows: int, inputs: list[Tensor]) -> None:
         super().__init__()
         self.rows, self.bytes = rows, 0
-        self._own = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        self._own = set(map(private.storage_id, inputs))
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = private.named_arguments(operator, args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        written = named.get("out", first) if private.is_in_place(operator) else None
-        if named.get("training") or (written is not None and written.untyped_storage().data_ptr() not in self._own):
+        written = leaves(private.written_arguments(operator, args, kwargs))
+        if named.get("training") or not self._own.issuperset(map(private.storage_id, written)):
             raise Unmergeable
         if first is not None and first.ndim and not operator.is_view:
             axes = leaves([named.get("dim"), named.get("dims")])
@@ -52,7 +52,7 @@ class _Probe(private.DispatchMode):
             raise Unmergeable
         if not operator.is_view:
             self.bytes += sum(tensor.nbytes for tensor in made)
-            self._own |= {tensor.untyped_storage().data_ptr() for tensor in made}
+            self._own |= set(map(private.storage_id, made))
         return result
 
     def _has_rows(self, value: Any) -> bool:

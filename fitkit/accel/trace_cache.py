@@ -1,15 +1,18 @@
 """Running a function of a batch from its recording, where that is safe and pays."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fitkit.accel.codegen import as_function
 from fitkit.accel.cuda_graph import CudaGraph, can_be_graph
 from fitkit.accel.masks import Masks
+from fitkit.accel.passes import optimize
 from fitkit.accel.purity import Guards
-from fitkit.accel.recording import Recorder
+from fitkit.accel.recorder import Recorder
+from fitkit.accel.recording import values_in
 from fitkit.accel.rewrites import Rewrites
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 from fitkit.engine.setup import TrainSetup
@@ -37,10 +40,9 @@ class TraceCache:
         loss: Any = None,
         watched: Iterable[dict[str, Any]] = (),
         masks: Masks | None = None,
-        constants: Sequence[Tensor] = (),
     ) -> None:
         self.function, self.module, self.device = function, module, device
-        self.loss, self.watched, self.masks, self.constants = loss, watched, masks, constants
+        self.loss, self.watched, self.masks = loss, watched, masks
         is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
         is_tried = device.type in ("cpu", "cuda")
         self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
@@ -126,20 +128,18 @@ class TraceCache:
         assert self.guards is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        recorder = Recorder(inputs, [*self.guards.tensors, *self.constants])
+        recorder = Recorder(inputs, self.guards.tensors)
         with recorder:
             result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
-            if self.masks is None:
-                result = map_tensors(recorder.own_copy, result)
-            else:
-                result = map_tensors(recorder.own_copy, result[0]), result[1]
-        replay = recorder.function(result)
-        if replay is None or not self.guards.is_current():
+        recording = recorder.finish(result)
+        if recording is None or not self.guards.is_current():
             self._can_record = False
-        elif can_be_graph(recorder):
-            self._recordings[key] = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
-        else:
-            self._recordings[key] = replay
+            return result
+        optimize(recording, values_in(recording.output[0] if self.masks else recording.output))
+        replay = as_function(recording)
+        if self.device.type == "cuda" and can_be_graph(recording, self.device):
+            replay = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
+        self._recordings[key] = replay
         return result
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fitkit.accel.compiler import CompiledLoss
 from fitkit.accel.fused import FusedUpdate
 from fitkit.accel.masks import Masks
-from fitkit.accel.recording import BUFFER_BYTES
+from fitkit.accel.passes import BUFFER_BYTES
 from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
 from fitkit.accel.threads import is_tiny, one_thread
 from fitkit.accel.trace_cache import TraceCache
@@ -35,7 +35,6 @@ class Step:
         self.weights = weights_of(setup.module)
         self.updates = self._batches = 0
         self.masks = Masks()
-        self._one = torch.ones((), device=setup.device)  # which backward would otherwise make in each step
         self.fused = FusedUpdate(self.optimizer, allowed=self.options.fast and self.scaler is None)
         self._compiler = CompiledLoss(setup) if self.options.torch_compile else None
         self._compute = self._compiler or setup.compute
@@ -44,11 +43,7 @@ class Step:
         is_summed = self.options.accumulate > 1 and setup.loss.reduction == "sum"
         is_whole_step = not (is_summed or self.scaler or self._shared)
         self._shortcut = TraceCache.for_loss(
-            self._fresh_gradients,
-            setup,
-            allowed=is_whole_step and not self.options.torch_compile,
-            masks=self.masks,
-            constants=[self._one],
+            self._fresh_gradients, setup, allowed=is_whole_step and not self.options.torch_compile, masks=self.masks
         )
         self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
         self._bytes = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) or LARGE_BYTES
@@ -166,8 +161,7 @@ class Step:
                 "loss uses detach, argmax or no_grad on the way, and that some layer is unfrozen."
             )
         objective = self.scaler.scale(objective) if self.scaler else objective
-        can_share = self._shortcut.is_safe and objective.dtype == self._one.dtype  # a user's backward may write to it
-        objective.backward(self._one if can_share else None)
+        objective.backward()
         return map_tensors(Tensor.detach, result)  # type: ignore[no-any-return]
 
     def _fresh_gradients(self, batch: Batch) -> tuple[Result, list[Tensor | None]]:

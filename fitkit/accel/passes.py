@@ -1,0 +1,96 @@
+"""Passes that make a recording quicker to replay. Each edits it in place, and changes no bit of its results."""
+
+from collections.abc import Callable, Collection
+
+import torch
+
+from fitkit._utils import private
+from fitkit.accel.recording import Node, Recording, Value, values_in
+from fitkit.data.batch import leaves, map_leaves
+
+aten = torch.ops.aten
+BUFFER_BYTES = 2 << 20  # in all, so that the buffers stay in the CPU's cache
+# Operators that can write into a tensor that exists: the overload that does so, and its keyword for that tensor.
+_WRITING: dict[object, tuple[Callable[..., object], str]] = {
+    aten.addmm.default: (aten.addmm.out, "out"),
+    aten.mm.default: (aten.mm.out, "out"),
+    aten.bmm.default: (aten.bmm.out, "out"),
+    aten.mul.Tensor: (aten.mul.out, "out"),
+    aten.add.Tensor: (aten.add.out, "out"),
+    aten.sum.dim_IntList: (aten.sum.IntList_out, "out"),
+    aten.threshold_backward.default: (aten.threshold_backward.grad_input, "grad_input"),
+    **private.WRITING_SOFTMAX,
+}
+
+
+def optimize(recording: Recording, kept_outputs: Collection[Value]) -> None:
+    """Run every pass. The next replay may overwrite any part of the output but `kept_outputs`."""
+    drop_detaches(recording)
+    drop_unused(recording)
+    reuse_buffers(recording, kept_outputs)
+    fold_constants(recording)
+
+
+def drop_detaches(recording: Recording) -> None:
+    """A replay runs without autograd, so a detached tensor may be the tensor itself."""
+    reshaped = recording.reshaped()
+    originals: dict[Value, Value] = {}
+
+    def original(leaf: object) -> object:
+        return originals.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+
+    kept = []
+    for node in recording.nodes:
+        node.args, node.kwargs = map_leaves(original, (node.args, node.kwargs))
+        if node.operator is aten.detach.default and node.args[0].base not in reshaped:
+            originals[node.results] = node.args[0]
+        else:
+            kept.append(node)
+    recording.nodes, recording.output = kept, map_leaves(original, recording.output)
+
+
+def drop_unused(recording: Recording) -> None:
+    """Remove the nodes that have no effect but a result which nothing reads."""
+    needed = set(values_in(recording.output))
+    kept = []
+    for node in reversed(recording.nodes):
+        is_simple = node.is_view or node.has_tag(torch.Tag.pointwise)
+        has_effect = not is_simple or node.writes or node.has_tag(torch.Tag.nondeterministic_seeded)
+        if has_effect or not needed.isdisjoint(values_in(node.results)):
+            needed.update(node.reads)
+            kept.append(node)
+    recording.nodes = kept[::-1]
+
+
+def reuse_buffers(recording: Recording, kept_outputs: Collection[Value]) -> None:
+    """Give small results the same memory in every replay, which turns them into constants."""
+    must_be_fresh = {value.base for value in kept_outputs} | recording.reshaped()
+    room = BUFFER_BYTES
+    for node in recording.nodes:
+        result = node.results
+        can_write = node.operator in _WRITING and isinstance(node.args[0], Value) and result not in must_be_fresh
+        if can_write and result.device.type == "cpu" and 0 < result.nbytes <= room:
+            room -= result.nbytes
+            result.constant = torch.empty_strided(result.shape, result.stride, dtype=result.dtype, device=result.device)
+            node.operator, keyword = _WRITING[node.operator]
+            node.kwargs, node.results = {**node.kwargs, keyword: result}, None
+
+
+def fold_constants(recording: Recording) -> None:
+    """Compute once what is the same in every replay: views of constants, and the 1 that starts a backward pass."""
+    may_change = recording.written() | {value.base for value in values_in(recording.output)}
+    kept = []
+    for node in recording.nodes:
+        if node.is_view and all(value.constant is not None for value in node.reads):
+            _fold(node)
+        elif node.operator is aten.ones_like.default and not node.results.shape and node.results not in may_change:
+            node.results.constant = torch.ones((), dtype=node.results.dtype, device=node.results.device)
+        else:
+            kept.append(node)
+    recording.nodes = kept
+
+
+def _fold(node: Node) -> None:
+    args, kwargs = map_leaves(lambda leaf: leaf.constant if isinstance(leaf, Value) else leaf, (node.args, node.kwargs))
+    for value, tensor in zip(values_in(node.results), leaves(node.operator(*args, **kwargs)), strict=False):
+        value.constant = tensor
