@@ -4,6 +4,7 @@ import matplotlib
 import pytest
 import torch
 from hypothesis import settings
+from spies import counting_shortcuts
 
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -12,6 +13,12 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 # The plain loops that the tests compare with run on the CPU, and on a GPU must not round to TF32.
 torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture
+def shortcuts():
+    with counting_shortcuts() as counts:
+        yield counts
 
 
 @pytest.fixture(autouse=True)

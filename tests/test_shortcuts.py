@@ -148,10 +148,12 @@ RECORDABLE = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", RECORDABLE)
-def test_a_recorded_step_gives_the_plain_weights(name, device, recordings):
+def test_a_recorded_step_gives_the_plain_weights(name, device, shortcuts):
     net, x = RECORDABLE[name]
     fast, plain = both_ways(net, x, device, metrics=["accuracy"], weight_decay=0.01)
-    assert (len(recordings) >= 2 and all(recordings[:2])) or (name in ("lstm", "gru") and device == "cuda")
+    assert (shortcuts["replayed steps"] >= 20 and not shortcuts["failed checks"]) or (
+        name in ("lstm", "gru") and device == "cuda"
+    )
     many = x.repeat(15, *[1] * (x.ndim - 1))
     torch.testing.assert_close(fast.predict(many), plain.predict(many), atol=1e-4, rtol=1e-4)
 

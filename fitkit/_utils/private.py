@@ -22,13 +22,16 @@ norm_each = torch._foreach_norm
 operators = torch._C._VariableFunctions
 
 _softmax, _softmax_backward = torch.ops.aten._log_softmax, torch.ops.aten._log_softmax_backward_data
-WRITING_SOFTMAX = {operator.default: (operator.out, "out") for operator in (_softmax, _softmax_backward)}
+WRITING_SOFTMAX: dict[object, Any] = {
+    operator.default: (operator.out, "out") for operator in (_softmax, _softmax_backward)
+}
 SOFTMAX_BINDINGS: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys([_softmax.default, _softmax.out], torch._log_softmax),
     **dict.fromkeys([_softmax_backward.default, _softmax_backward.out], torch._log_softmax_backward_data),
 }
 set_grad_enabled = torch._C._set_grad_enabled
 
+CALL_PATH = ("__call__", "_wrapped_call_impl", "_call_impl")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for name in _HOOKS]
 

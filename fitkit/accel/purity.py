@@ -1,4 +1,4 @@
-"""Deciding whether a forward pass is nothing but tensor operations, and noticing when that may have changed.
+"""Deciding whether a forward pass is nothing but tensor operations.
 
 A recording repeats the operators of one call, and none of its Python. That is right only if the Python
 can reach nothing but tensors, layers, constants and torch's functions, and stores nothing. This is read
@@ -8,20 +8,18 @@ from the bytecode, and whatever is not recognised counts as impure.
 import builtins
 import dis
 import math
-from collections.abc import Iterable, Mapping
-from functools import cache, lru_cache, partial
-from itertools import chain
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial, partialmethod
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fitkit._utils import private
+from fitkit.accel.guards import CONSTANTS, Guards, has_special_mode, is_dense_tensor
 
-_CONSTANTS = (bool, int, float, complex, str, type(None), slice, range, torch.dtype, torch.device, torch.Size)
 _NAMESPACES = (torch, nn, functional, torch.linalg, torch.special, torch.fft, math)
 _BUILTINS = (
     *(abs, all, any, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, reversed),
@@ -36,95 +34,132 @@ _ESCAPES = frozenset(
 )
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_BUILD_CLASS")
 _HARMLESS_DUNDERS = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__annotate_func__")
+# What nn.Module calls on the way to `forward`, and what torch's layers read from the layers inside them.
+_ALWAYS_REACHED = ("forward", *private.CALL_PATH, "weight", "bias")
 
 
 class Impure(Exception):
-    pass
+    """The code can reach something that is not known to be harmless."""
 
 
-class Guards:
-    """The verdict on a module and a loss function, valid for as long as `is_current`."""
+@dataclass(frozen=True)
+class PureCode:
+    """What the inspection of a pure module found. It holds for as long as its guards see no change of code."""
 
-    def __init__(self, module: nn.Module, function: Any, also_watched: Iterable[dict[str, Any]]) -> None:
-        self.layers = [*module.modules(), *(function.modules() if isinstance(function, nn.Module) else ())]
-        self.tensors: list[Tensor] = []
-        self._tables = [*private.GLOBAL_HOOKS, *also_watched]
-        self._entries: list[tuple[Mapping[str, Any], str]] = []
-        self._cells: list[CellType] = []
-        self._visited: set[Any] = set()
-        try:
-            for layer in self.layers:
-                self._layer(layer)
-            self._require(not any(private.GLOBAL_HOOKS))
-            self._attribute("forward")
-            self._value(function)
-            self.is_pure = True
-        except Impure:
-            self.is_pure = False
-        self._held = self._watched()  # held, so that no other object can take one of their ids
-        self._fingerprint = self._take_fingerprint()
+    guards: Guards
+    layers: list[nn.Module]
+    attributes: set[str]  # the names that the user's code loads
 
-    def is_current(self) -> bool:
-        return self._take_fingerprint() == self._fingerprint
+    def has_layer(self, *kinds: type[nn.Module]) -> bool:
+        return any(isinstance(layer, kinds) for layer in self.layers)
 
-    def mentions(self, name: str) -> bool:
-        """Whether the user's code loads an attribute of this name."""
-        return name in self._visited
 
-    def _watched(self) -> list[Any]:
-        values = list(chain.from_iterable([table.values() for table in self._tables if table]))
-        values += [table.get(name) for table, name in self._entries]
-        return values + [cell.cell_contents for cell in self._cells]
+def inspect_code(
+    module: nn.Module,
+    loss: object = None,
+    tables: Iterable[Mapping[str, object]] = (),
+    trained: Collection[Tensor] | None = None,
+) -> PureCode | None:
+    """Inspect a module and its loss. `None` means that they may do more than tensor operations.
 
-    def _take_fingerprint(self) -> tuple[list[int], list[Any]]:
-        tensors = [(t.data_ptr(), t.requires_grad, private.has_tensor_hooks(t)) for t in self.tensors]
-        return list(map(id, self._watched())), tensors
+    Args:
+        module: The network.
+        loss: The loss function or module, if there is one.
+        tables: Further dicts that the computation reads, to be guarded too.
+        trained: In training, the parameters whose gradients a replay hands back. No other tensor may need one.
+    """
+    inspector = _Inspector(module, loss, trained)
+    try:
+        inspector.run(loss)
+    except Impure:
+        return None
+    for table in (*private.GLOBAL_HOOKS, *tables):
+        inspector.guards.watch_items(table)
+    inspector.guards.remember()
+    return PureCode(inspector.guards, inspector.layers, inspector.attributes)
 
-    def _require(self, condition: bool) -> None:
-        if not condition:
-            raise Impure
+
+class _Inspector:
+    """Walks all that a forward pass can reach, guards it, and raises `Impure` at the first doubt."""
+
+    def __init__(self, module: nn.Module, loss: object, trained: Collection[Tensor] | None) -> None:
+        self.layers = [*module.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+        self.guards = Guards()
+        self.attributes: set[str] = set()
+        self._trained = None if trained is None else set(map(id, trained))
+        self._visited: set[object] = set(map(id, self.layers))
+
+    def run(self, loss: object) -> None:
+        _require(not any(private.GLOBAL_HOOKS) and not has_special_mode())
+        for layer in self.layers:
+            self._layer(layer)
+        self._value(loss)
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._visited
+        self._visited.add(key)
+        return is_new
 
     def _layer(self, layer: nn.Module) -> None:
-        self._visited.add(id(layer))
-        self._tables += [vars(layer), *private.members(layer), *private.module_hooks(layer)]
-        self._require(not any(private.module_hooks(layer)) and not private.is_compiled(layer))
-        for kind in type(layer).__mro__:
-            if not _is_torchs(kind):
-                methods = (name for name, value in vars(kind).items() if isinstance(value, FunctionType))
-                self._require(all(not name.startswith("__") or name in _HARMLESS_DUNDERS for name in methods))
-                self._require(not kind.__module__.startswith("torch."))  # scripted, parametrized, quantized
+        _require(not any(private.module_hooks(layer)) and not private.is_compiled(layer))
+        self.guards.watch_layer(layer)
+        kind: type = type(layer)
+        if self._is_new(kind):
+            self._class(kind)
         for table in private.members(layer)[:2]:
-            for tensor in table.values():
-                self._value(tensor)
+            self._value(tuple(table.values()))
         if isinstance(layer, nn.RNNBase):  # cuDNN keeps buffers and dropout state of its own
-            self._require(all(parameter.is_cpu for parameter in layer.parameters()))
-        for name, value in vars(layer).items():
-            # torch's own layers call what they were given, such as an activation.
-            if callable(value) and (_is_torchs(type(layer)) or hasattr(type(layer), name)):
+            _require(all(parameter.is_cpu for parameter in layer.parameters()))
+        # torch's own code uses what a layer was given, such as an activation or a list of sizes.
+        for name in _reached_by_torch(kind) & vars(layer).keys():
+            value = vars(layer)[name]
+            if callable(value) or isinstance(value, Tensor):
                 self._value(value)
-        if not _is_torchs(type(layer)):
-            inherited = (kind for kind in type(layer).__mro__ if _is_torchs(kind) and kind is not nn.Module)
-            for name in {name for kind in inherited for name in vars(kind) if name not in vars(nn.Module)}:
-                if isinstance(vars(type(layer)).get(name), FunctionType):
-                    self._attribute(name)  # an overridden helper of the inherited forward
+            elif isinstance(value, list):
+                self.guards.watch_items(value)
 
-    def _value(self, value: Any) -> None:
+    def _class(self, layer_class: type) -> None:
+        """Whatever stands in for a name that torch's own `forward` uses, in any base class, is the user's code."""
+        reached = _reached_by_torch(layer_class)
+        for kind in layer_class.__mro__[:-1]:
+            members = vars(kind)
+            if not _is_torch_class(kind):
+                _require(not kind.__module__.startswith("torch."))  # scripted, parametrized, quantized
+                methods = (name for name, value in members.items() if callable(value) and name.startswith("__"))
+                _require(all(name in _HARMLESS_DUNDERS for name in methods))
+            for name in reached & members.keys():
+                if not _is_torch_class(kind) or _is_patch(members[name]):
+                    self._value(members[name])
+            if kind is not nn.Module:
+                self.guards.watch_items(members, kind)
+        for name in reached:
+            self._torch_function(name)
+
+    def _torch_function(self, name: str) -> None:
+        """Someone may have replaced one of torch's functions, such as `functional.relu`."""
+        for members in (vars(torch), vars(functional)):
+            if callable(members.get(name)):
+                self.guards.watch_entry(members, name)
+                if _is_patch(members[name]):
+                    self._value(members[name])
+
+    def _value(self, value: object) -> None:
         if isinstance(value, Tensor):
-            self._require(type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided)
-            self.tensors.append(value)
-            self._require(not private.has_tensor_hooks(value))
-            self._require(isinstance(value, nn.Parameter) or not value.requires_grad)
+            _require(is_dense_tensor(value))
+            _require(not value.requires_grad or self._trained is None or id(value) in self._trained)
+            self.guards.watch_tensor(value)
         elif type(value) is tuple:
             for item in value:
                 self._value(item)
         elif isinstance(value, nn.Module):
-            if id(value) not in self._visited and not any(value is layer for layer in self.layers):
+            if self._is_new(id(value)):
                 # A loss function may call one of torch's own, such as a global `criterion`.
-                self._require(type(value).__module__ == "torch.nn.modules.loss")
+                _require(type(value).__module__ == "torch.nn.modules.loss" and not list(value.children()))
                 self._layer(value)
         elif isinstance(value, ModuleType):
-            self._require(value in _NAMESPACES)
+            _require(value in _NAMESPACES)
         elif isinstance(value, partial):
+            self.guards.watch_items(value.keywords)
             self._value((value.func, *value.args, *value.keywords.values()))
         elif isinstance(value, property | staticmethod):
             self._value(value.fget if isinstance(value, property) else value.__func__)
@@ -133,58 +168,80 @@ class Guards:
         elif isinstance(value, FunctionType):
             self._function(value)
         else:
-            self._require(isinstance(value, (*_CONSTANTS, np.number)) or any(value is known for known in _BUILTINS))
+            _require(isinstance(value, CONSTANTS) or any(value is known for known in _BUILTINS))
 
     def _function(self, function: FunctionType) -> None:
-        if function in self._visited:
+        if not self._is_new(function):
             return
-        self._visited.add(function)
         code = function.__code__
         stores, global_names, attributes = _read(code)
-        self._require(not stores)
-        self._value((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
+        _require(not stores)
+        self.guards.watch_function(function)
+        self.guards.watch_items(keyword_defaults := function.__kwdefaults__ or {})
+        self._value((*(function.__defaults__ or ()), *keyword_defaults.values()))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":
-                self._require(cell != CellType())
-                self._cells.append(cell)
+                _require(cell != CellType())
                 self._value(cell.cell_contents)
         for name in global_names:
-            self._entries.append((function.__globals__, name))
+            self.guards.watch_entry(function.__globals__, name)
             self._value(function.__globals__.get(name, getattr(builtins, name, object)))
-        for name in attributes:
+        for name in attributes - self.attributes:
             self._attribute(name)
 
     def _attribute(self, name: str) -> None:
         """Whose attribute it is cannot be told from the bytecode, so it must be safe on every owner."""
-        if name in self._visited:
-            return
-        self._visited.add(name)
-        self._require(name not in _ESCAPES)
+        _require(name not in _ESCAPES)
+        self.attributes.add(name)
+        self._torch_function(name)
         is_known = name in _operation_names() or name == "forward"
         for layer in self.layers:
             is_known |= any(name in table for table in private.members(layer))
-            classes = [vars(kind) for kind in type(layer).__mro__ if not _is_torchs(kind)]
+            classes = [vars(kind) for kind in type(layer).__mro__[:-1] if not _is_torch_class(kind)]
             for table in (vars(layer), *classes):
                 if name in table:
                     is_known = True
-                    self._entries.append((table, name))
                     self._value(table[name])
-        if name == "forward":  # someone may have replaced one of torch's own
-            for method in {type(layer).forward for layer in self.layers}:
-                self._value(None if _is_torchs(method) and not hasattr(method, "__wrapped__") else method)
-        self._require(is_known)
+        _require(is_known)
 
 
-def _is_torchs(definition: Any) -> bool:
-    return definition is object or str(getattr(definition, "__module__", "")).startswith("torch.nn.modules.")
+def _require(condition: bool) -> None:
+    if not condition:
+        raise Impure
 
 
-def _is_operation(function: Any) -> bool:
+def _is_torch_class(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.modules.")
+
+
+def _is_patch(member: object) -> bool:
+    """Whether a member of one of torch's classes or modules is a function that torch did not put there."""
+    if isinstance(member, FunctionType):
+        is_torchs = member.__globals__.get("__name__", "").partition(".")[0] == "torch"
+        return not is_torchs or _is_patch(getattr(member, "__wrapped__", None))
+    return isinstance(member, partial | partialmethod | MethodType)
+
+
+@lru_cache(maxsize=256)
+def _reached_by_torch(layer_class: type) -> frozenset[str]:
+    """The names that torch's own code may use when a layer of this class is called."""
+    bases = [kind for kind in layer_class.__mro__ if _is_torch_class(kind) and kind is not nn.Module]
+    reached, waiting = set(), set(_ALWAYS_REACHED)
+    while waiting:
+        reached.add(name := waiting.pop())
+        for kind in bases:
+            member = vars(kind).get(name)
+            if isinstance(function := getattr(member, "fget", member), FunctionType):
+                waiting |= _read(function.__code__)[2] - reached
+    return frozenset(name for name in reached if not name.startswith("__") or name == "__call__")
+
+
+def _is_operation(function: FunctionType | BuiltinFunctionType) -> bool:
     name = function.__name__
     if function in _BUILTINS:
         return True
     is_torchs = any(vars(namespace).get(name) is function for namespace in _NAMESPACES)
-    return is_torchs and name in _operation_names() and name not in _ESCAPES
+    return is_torchs and not _is_patch(function) and name in _operation_names() and name not in _ESCAPES
 
 
 @cache

@@ -41,7 +41,9 @@ class Rewrites(TorchFunctionMode):
         takes_any_layout = getattr(func, "__name__", "") in _ANY_LAYOUT or func in _GETTERS
         given: list[Any] = []
         if len(self._relaid):
-            args, kwargs = map_tensors(lambda t: self.as_seen(t, takes_any_layout), (args, kwargs))
+            # Beside a tensor that the user laid out in another way, only the plain operator knows the result's layout.
+            is_known = takes_any_layout and all(map(self._is_usual, leaves((args, kwargs))))
+            args, kwargs = map_tensors(self._latest if is_known else self.in_usual_layout, (args, kwargs))
             given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         is_relaid = any(tensor in self._relaid for tensor in given)
 
@@ -62,18 +64,29 @@ class Rewrites(TorchFunctionMode):
                 self._before_relu[result] = args[0], private.version(args[0]), private.version(result)
         return result
 
-    def as_seen(self, tensor: Tensor, takes_any_layout: bool = True) -> Tensor:
-        """Once a tensor is needed in the usual layout, that copy takes its place for good.
+    def in_usual_layout(self, tensor: Tensor) -> Tensor:
+        """The tensor as the plain operators would have laid it out. That copy takes its place for good.
 
         So no view of a channels-last tensor ever exists, and a write in place reaches every later reader.
         """
-        if tensor in self._stand_ins:
-            return self._stand_ins[tensor]  # type: ignore[no-any-return]
-        if takes_any_layout or tensor not in self._relaid:
-            return tensor
+        if tensor in self._stand_ins or tensor not in self._relaid:
+            return self._latest(tensor)
         with torch.enable_grad():
             self._stand_ins[tensor] = stand_in = tensor.clone(memory_format=torch.contiguous_format)
         return stand_in
+
+    def _latest(self, tensor: Tensor) -> Tensor:
+        latest: Tensor = self._stand_ins.get(tensor, tensor)
+        return latest
+
+    def _is_usual(self, value: object) -> bool:
+        """Whether the plain operators would have this argument with the strides of a new tensor.
+
+        `is_contiguous` does not say so: it ignores axes of length 1, but a convolution chooses its layout by them.
+        """
+        if not isinstance(value, Tensor) or value.ndim < 2 or value in self._relaid:
+            return True
+        return value.stride() == tuple(value.shape[axis + 1 :].numel() for axis in range(value.ndim))
 
     def _can_mask(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
         is_plain = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.numel() > 0
@@ -84,7 +97,7 @@ class Rewrites(TorchFunctionMode):
         return self.masks.supplier(tuple(x.shape), rate, x.dtype)
 
     def _can_relay(self, x: Tensor, weight: Tensor) -> bool:
-        is_usual = (x in self._relaid or x.is_contiguous()) and weight.is_contiguous()
+        is_usual = self._is_usual(x) and self._is_usual(weight)
         return x.is_cpu and x.ndim == 4 and x.dtype == torch.float32 and is_usual
 
     def _relu_source(self, x: Tensor) -> Tensor | None:

@@ -1,147 +1,156 @@
-"""Running a function of a batch from its recording, where that is safe and pays."""
+"""Running a pure function of a batch from its recordings, where that is safe and pays."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fitkit.accel.codegen import as_function
-from fitkit.accel.cuda_graph import CudaGraph, can_be_graph
+from fitkit.accel.guards import Change, is_dense_tensor
 from fitkit.accel.masks import Masks
-from fitkit.accel.passes import optimize
-from fitkit.accel.purity import Guards
+from fitkit.accel.purity import PureCode
 from fitkit.accel.recorder import Recorder
-from fitkit.accel.recording import values_in
+from fitkit.accel.replay import Replay
 from fitkit.accel.rewrites import Rewrites
+from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
-from fitkit.engine.setup import TrainSetup
 
 FREE_RECORDINGS = 6
 CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
 MOST_RECORDINGS = 32
 FEWEST_CALLS = 24
+# With a larger batch or set of gradients, Python is no cost worth saving, and a check would hold two of each.
+MOST_BYTES = 64 << 20
 
 
 class TraceCache:
-    """A recording is only a cache: with or without one, a call gives the same bits.
+    """Keeps a replay for each shape of batch. With or without one, a call gives the same bits.
 
-    With `masks` the function is a training step, and returns `(result, gradients)`. The next call may
-    overwrite those gradients, but never a result.
+    Args:
+        function: The function of a batch.
+        inspect: Inspects the code that `function` runs.
+        masks: Given for a training step, which returns `(result, gradients)`. The next call may overwrite
+            those gradients, but never a result.
+
+    Attributes:
+        code: The latest inspection, or `None` if the code is not pure.
+        version: Rises whenever the guards find a change.
     """
 
     def __init__(
         self,
         function: Callable[[Batch], Any],
-        module: nn.Module,
+        inspect: Callable[[], PureCode | None],
+        watch: UserCodeWatch,
         device: torch.device,
-        *,
-        allowed: bool,
-        loss: Any = None,
-        watched: Iterable[dict[str, Any]] = (),
         masks: Masks | None = None,
     ) -> None:
-        self.function, self.module, self.device = function, module, device
-        self.loss, self.watched, self.masks = loss, watched, masks
-        is_debugged = torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
-        is_tried = device.type in ("cpu", "cuda")
-        self.allowed = allowed and is_tried and not is_debugged and not torch.is_autocast_enabled(device.type)
-        self.is_safe = self._can_record = False
-        self.guards: Guards | None = None
-        self._calls = self._recordings_made = 0
-
-    @classmethod
-    def for_loss(
-        cls, function: Callable[[Batch], Any], setup: TrainSetup, *, allowed: bool, **options: Any
-    ) -> "TraceCache":
-        return cls(
-            function,
-            setup.module,
-            setup.device,
-            allowed=allowed and setup.options.fast and setup.own_compute_loss is None,
-            loss=setup.loss.function,
-            watched=(vars(setup.loss), setup.settings.rules),
-            **options,
-        )
-
-    def refresh(self) -> bool:
-        """Call this whenever the user's code may have changed the module. Says whether it had."""
-        if not self.allowed or (self.guards and self.guards.is_current()):
-            return False
-        self.guards = guards = Guards(self.module, self.loss, self.watched)
-        self.is_safe = self._can_record = guards.is_pure
-        self._recordings: dict[Hashable, Callable[..., Any]] = {}
+        self.function, self.inspect, self.watch, self.device, self.masks = function, inspect, watch, device, masks
+        self.code: PureCode | None = None
+        self.version = 0
+        self._checked_at: int | None = None
+        self._replays: dict[Hashable, Replay] = {}
         self._seen: set[Hashable] = set()
+        self._calls = self._recordings_made = 0
+        self._can_record = self._is_rewritten = self._has_failed_check = False
 
-        def has(kind: Any) -> bool:
-            return any(isinstance(layer, kind) for layer in guards.layers)
+    def is_pure(self) -> bool:
+        """Whether the code is pure. The guards are checked first, if the user's code has run."""
+        if self._checked_at != self.watch.runs:
+            self._checked_at = self.watch.runs
+            change = self.code.guards.check() if self.code else Change.CODE
+            if change is Change.CODE:
+                self._inspect()
+            if change is not Change.NOTHING:
+                self._forget()
+        return self.code is not None
 
-        if self.masks:
-            gains = has((nn.Conv2d, nn.Dropout)) or guards.mentions("dropout")
-        else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
-            gains = has(nn.Conv2d) and not has(nn.MultiheadAttention)
-        self._is_rewritten = gains and self.device.type == "cpu"
-        return True
+    def accepts(self, batch: Batch) -> bool:
+        """Whether the cache may be called on this batch now. If not, the user's code must run the ordinary way."""
+        return self.is_pure() and _holds_only_data(batch)
 
     def expect(self, calls: int | None) -> None:
         """Say how many calls are to come in all, since a recording needs some to earn its cost."""
         self._can_record &= calls is None or calls >= FEWEST_CALLS
 
     def __call__(self, batch: Batch) -> Any:
-        if not self.is_safe:
-            return self.function(batch)
+        assert self._checked_at == self.watch.runs, "accepts must follow the user's code"
         self._calls += 1
-        x, y, weight = batch
-        if type(x) is Tensor and type(y) is Tensor and weight is None:
-            inputs = [x, y]
-            key: Hashable = x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype, x.requires_grad
-        else:
-            inputs = leaves(batch)
-            if not all(type(leaf) is Tensor for leaf in inputs):
-                return self.function(batch)
-            key = (
-                _describe(x)
-                if y is None and weight is None and type(x) is Tensor
-                else repr(map_leaves(_describe, batch))
-            )
-        if replay := self._recordings.get(key):
-            return replay(*inputs)
-        if self._is_worth_recording(key) and not any(tensor.requires_grad for tensor in inputs):
-            return self._record(key, batch, inputs)
-        return self._run(batch, lambda supply: supply())
+        inputs, key = _inputs_and_key(batch)
+        if replay := self._replays.get(key):
+            if not replay.needs_check(inputs):
+                return replay.run(*inputs)
+            result = replay.check(inputs, lambda: self._real_call(batch))
+            if not replay.is_sound:
+                self._has_failed_check = True
+                self._forget()
+            return result
+        return self._record(key, batch, inputs) if self._is_worth_recording(key, inputs) else self._real_call(batch)
 
-    def _run(self, batch: Batch, obtain: Callable[[Callable[[], Tensor]], Tensor]) -> Any:
+    def _inspect(self) -> None:
+        self.code = code = self.inspect() if self.device.type in ("cpu", "cuda") else None
+        if code is None or self.device.type != "cpu":
+            self._is_rewritten = False
+        elif self.masks:
+            self._is_rewritten = code.has_layer(nn.Conv2d, nn.Dropout) or "dropout" in code.attributes
+        else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
+            self._is_rewritten = code.has_layer(nn.Conv2d) and not code.has_layer(nn.MultiheadAttention)
+
+    def _forget(self) -> None:
+        self.version += 1
+        self._replays, self._seen, self._can_record = {}, set(), not self._has_failed_check
+
+    def _real_call(self, batch: Batch, obtain: Callable[[Callable[[], Tensor]], Tensor] = lambda get: get()) -> Any:
         if not self._is_rewritten:
             return self.function(batch)
         with Rewrites(self.masks, obtain) as rewrites:
             result = self.function(batch)
-        return map_tensors(rewrites.as_seen, result)
+        return map_tensors(rewrites.in_usual_layout, result)
 
-    def _is_worth_recording(self, key: Hashable) -> bool:
+    def _is_worth_recording(self, key: Hashable, inputs: list[Tensor]) -> bool:
         is_repeat = key in self._seen
         if len(self._seen) < 10 * MOST_RECORDINGS:
             self._seen.add(key)
         is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
-        return self._can_record and is_repeat and is_earned and len(self._recordings) < MOST_RECORDINGS
+        if not (self.code and self._can_record and is_repeat and is_earned and len(self._replays) < MOST_RECORDINGS):
+            return False
+        trained = [tensor for tensor in self.code.guards.tensors.values() if self.masks and tensor.requires_grad]
+        return sum(tensor.nbytes for tensor in (*inputs, *trained)) <= MOST_BYTES
 
     def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
-        assert self.guards is not None
+        assert self.code is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        recorder = Recorder(inputs, self.guards.tensors)
-        with recorder:
-            result = self._run(with_leaves(batch, inputs), recorder.call_each_time)
+        copies, fixed = [tensor.clone() for tensor in inputs], list(self.code.guards.tensors.values())
+        with Recorder(inputs, fixed) as recorder:
+            result = self._real_call(with_leaves(batch, inputs), recorder.call_each_time)
         recording = recorder.finish(result)
-        if recording is None or not self.guards.is_current():
+        if recording is None or self.code.guards.check() is not Change.NOTHING:
             self._can_record = False
-            return result
-        optimize(recording, values_in(recording.output[0] if self.masks else recording.output))
-        replay = as_function(recording)
-        if self.device.type == "cuda" and can_be_graph(recording, self.device):
-            replay = CudaGraph(replay, self.device, has_gradients=self.masks is not None)
-        self._recordings[key] = replay
+        else:
+            self._replays[key] = Replay(recording, copies, fixed, self.device, has_gradients=self.masks is not None)
         return result
 
 
+def _holds_only_data(tree: Any) -> bool:
+    """Whether a batch is tensors that need no gradient, in containers that run no code of the user's."""
+    if type(tree) is Batch and type(tree.x) is Tensor and type(tree.y) is Tensor and tree.weight is None:
+        x, y, _ = tree
+        return not (x.requires_grad or y.requires_grad or x.is_nested) and x.layout is y.layout is torch.strided
+    if type(tree) in (Batch, tuple, list, dict):
+        return all(map(_holds_only_data, tree.values() if type(tree) is dict else tree))
+    return tree is None or (is_dense_tensor(tree) and not tree.requires_grad)
+
+
+def _inputs_and_key(batch: Batch) -> tuple[list[Tensor], Hashable]:
+    """The tensors of a batch, and all about them but their values."""
+    x, y, weight = batch
+    if type(x) is Tensor and type(y) is Tensor and weight is None:
+        return [x, y], (x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype)  # the usual case, on every step
+    if type(x) is Tensor and y is None and weight is None:
+        return [x], _describe(x)
+    return leaves(batch), repr(map_leaves(_describe, batch))
+
+
 def _describe(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+    return tensor.shape, tensor.stride(), tensor.dtype

@@ -9,7 +9,9 @@ import torch
 
 from fitkit._utils.rng import RNGState
 from fitkit.accel.merging import merged_if_safe
+from fitkit.accel.purity import PureCode, inspect_code
 from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import Batch, Blank
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
@@ -42,7 +44,8 @@ class Evaluator:
         self.accumulator = MetricAccumulator(setup, dist, with_metrics)
         self.device = setup.device
         is_worthwhile = repeats or is_long(source)
-        self.compute = TraceCache.for_loss(setup.compute, setup, allowed=is_worthwhile)
+        self._watch, self._version = UserCodeWatch(), 0
+        self.cache = TraceCache(setup.compute, partial(inspect_loss, setup, is_worthwhile), self._watch, setup.device)
         self._forward = partial(setup.options.forward, setup.module, setup.device)
         # Only torch's own losses are known to give the same mean at any batch size.
         self._may_merge = setup.loss.is_torch and most_batches in (None, source.steps)
@@ -50,23 +53,37 @@ class Evaluator:
 
     def __call__(self, *, keep_rng: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
         with self.modes.evaluating(), torch.no_grad():
-            if not (is_undisturbed and self.compute.is_safe) and self.compute.refresh():
-                is_safe = self.compute.is_safe and self._may_merge
+            if not is_undisturbed:
+                self._watch.before_user_code()
+            is_pure = self.cache.is_pure()
+            if self._version != self.cache.version:
+                self._version = self.cache.version
+                is_safe = is_pure and self._may_merge
                 self._batches = (
                     merged_if_safe(self.source, self._forward, self.modes.module) if is_safe else self.source
                 )
-                self.compute.expect(None if self._repeats else self._batches.steps)
-            torch_only = self.compute.is_safe and isinstance(self.source, ArraySource)
+                self.cache.expect(None if self._repeats else self._batches.steps)
+            torch_only = is_pure and isinstance(self.source, ArraySource)
             rng = RNGState(self.device, self.source.generator, torch_only)
             state = rng.state_dict() if keep_rng else None
             try:
                 self.accumulator.reset()
-                for batch, result in results_of(self.compute, islice(self._batches, self.most_batches)):
+                for batch, result in results_of(partial(through, self.cache), islice(self._batches, self.most_batches)):
                     self.accumulator.add(result, batch)
                 return self.accumulator.means()
             finally:
                 if state:
                     rng.load_state_dict(state)
+
+
+def inspect_loss(setup: TrainSetup, allowed: bool, trained: list[Any] | None = None) -> PureCode | None:
+    if not (allowed and setup.options.fast and setup.own_compute_loss is None):
+        return None
+    return inspect_code(setup.module, setup.loss.function, (vars(setup.loss), setup.settings.rules), trained)
+
+
+def through(cache: TraceCache, batch: Batch) -> Any:
+    return cache(batch) if cache.accepts(batch) else cache.function(batch)
 
 
 def results_of(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:

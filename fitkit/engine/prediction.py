@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fitkit.accel.merging import merged_if_safe
+from fitkit.accel.purity import inspect_code
 from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, count_rows, leaves, map_tensors, with_leaves
 from fitkit.data.sources import Source
-from fitkit.engine.evaluation import is_long, results_of
+from fitkit.engine.evaluation import is_long, results_of, through
 from fitkit.engine.modes import Modes
 from fitkit.engine.setup import TrainOptions
 
@@ -30,15 +32,15 @@ def predict(
         return read(output.float() if is_lowered else output).cpu().contiguous()
 
     forward = partial(options.forward, module, device)
-    shortcut = TraceCache(lambda batch: forward(batch.x), module, device, allowed=options.fast and is_long(source))
+    inspect = partial(inspect_code, module) if options.fast and is_long(source) else lambda: None
+    shortcut = TraceCache(lambda batch: forward(batch.x), inspect, UserCodeWatch(), device)
     pieces: list[Any] = []
     recent: list[Any] = []
     with Modes(module).evaluating(), torch.no_grad():
-        shortcut.refresh()
-        if shortcut.is_safe:
+        if shortcut.is_pure():
             source = merged_if_safe(source, forward, module)
             shortcut.expect(source.steps)
-        for batch, output in results_of(shortcut, (Batch(batch.x) for batch in source)):
+        for batch, output in results_of(partial(through, shortcut), (Batch(batch.x) for batch in source)):
             recent.append(_by_row(output, count_rows(batch)))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
             is_large = device.type != "cpu" and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from fitkit.accel.passes import BUFFER_BYTES
 from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
 from fitkit.accel.threads import is_tiny, one_thread
 from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, map_tensors
 from fitkit.data.dist import DistContext
 from fitkit.data.sources import Source
 from fitkit.engine.distributed import SharedGradients
+from fitkit.engine.evaluation import inspect_loss
 from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 from fitkit.objectives.losses import Count
@@ -42,15 +45,16 @@ class Step:
         # Shares of a summed loss do not add up to one, so its penalty would count several times.
         is_summed = self.options.accumulate > 1 and setup.loss.reduction == "sum"
         is_whole_step = not (is_summed or self.scaler or self._shared)
-        self._shortcut = TraceCache.for_loss(
-            self._fresh_gradients, setup, allowed=is_whole_step and not self.options.torch_compile, masks=self.masks
-        )
+        self._watch = UserCodeWatch()
+        allowed = is_whole_step and not self.options.torch_compile
+        inspect = partial(inspect_loss, setup, allowed, self.parameters)
+        self._shortcut = TraceCache(self._fresh_gradients, inspect, self._watch, setup.device, self.masks)
         self._lent: list[Tensor | None] | None = None  # the shortcut's gradients, while they are in `.grad`
         self._bytes = sum(p.nbytes for p in self.parameters if not nn.parameter.is_lazy(p)) or LARGE_BYTES
 
     def refresh(self) -> None:
         """Catch up with whatever a callback has changed."""
-        self._shortcut.refresh()
+        self._watch.before_user_code()
         self.fused.refresh()
         if self._compiler:
             self._compiler.refresh()
@@ -60,14 +64,14 @@ class Step:
     @property
     def is_pure(self) -> bool:
         """Whether, as of the last `refresh`, a step runs none of the user's code but a pure forward pass."""
-        return self._shortcut.is_safe and self.fused.is_safe
+        return self._shortcut.is_pure() and self.fused.is_safe
 
     def threads_for(self, source: Source) -> AbstractContextManager[None]:
-        return one_thread() if self._shortcut.is_safe and is_tiny(self._bytes, source) else nullcontext()
+        return one_thread() if self._shortcut.is_pure() and is_tiny(self._bytes, source) else nullcontext()
 
     def gradients(self, batch: Batch, share: Count | None = None, opens: bool = True, closes: bool = True) -> Result:
         """Leave the batch's gradients in `.grad`. It may be one `share` of a larger batch."""
-        if not self._shortcut.is_safe:
+        if not self._shortcut.accepts(batch):
             if opens:
                 self._clear_gradients()
             with self._shared.syncing(closes) if self._shared else nullcontext():

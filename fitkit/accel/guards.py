@@ -1,0 +1,117 @@
+"""Noticing that something has changed which a pure forward pass can read."""
+
+import operator
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from itertools import chain
+from types import CellType, FunctionType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils import private
+
+CONSTANTS = (bool, int, float, complex, str, type(None), slice, range, torch.dtype, torch.device, torch.Size, np.number)
+
+
+class Change(Enum):
+    """What `Guards.check` found."""
+
+    NOTHING = auto()
+    DATA = auto()  # other numbers or tensors: the code is still pure, but its recordings are stale
+    CODE = auto()  # anything else: the code must be inspected again
+
+
+class Guards:
+    """The objects that some code can reach, as they were when it was inspected."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self._collections: dict[int, Collection[object]] = {}
+        self._entries: dict[tuple[int, str], tuple[Mapping[str, object], str]] = {}
+        self._cells: list[CellType] = []
+        self._functions: list[FunctionType] = []
+        self._layers: list[nn.Module] = []
+        self._objects: list[object] = []
+        self._flags: list[object] = []
+        self._aliases: list[Tensor] = []
+
+    def watch_items(self, items: Mapping[str, object] | list[object], owner: object = None) -> None:
+        """Watch all that a dict or list holds. `owner` identifies one that is made anew on each access."""
+        self._collections[id(owner or items)] = items.values() if isinstance(items, Mapping) else items
+
+    def watch_entry(self, table: Mapping[str, object], name: str) -> None:
+        self._entries[id(table), name] = table, name
+
+    def watch_function(self, function: FunctionType) -> None:
+        self._functions.append(function)
+        self._cells += function.__closure__ or ()
+
+    def watch_layer(self, layer: nn.Module) -> None:
+        self._layers.append(layer)
+        for table in (vars(layer), *private.members(layer), *private.module_hooks(layer)):
+            self.watch_items(table)
+
+    def watch_tensor(self, tensor: Tensor) -> None:
+        self.tensors[id(tensor)] = tensor
+
+    def remember(self) -> None:
+        """Take the present state as the one to compare with."""
+        self._objects, self._flags = self._present_objects(), self._present_flags()
+        self._aliases = [tensor.detach() for tensor in self.tensors.values()]
+
+    def check(self) -> Change:
+        """Compare with the remembered state. After a change of data, the new state is the remembered one."""
+        objects = self._present_objects()
+        if len(objects) != len(self._objects) or self._present_flags() != self._flags:
+            return Change.CODE
+        # Assigning to `.data` leaves the same object, with other memory.
+        are_in_place = all(map(Tensor.is_set_to, self.tensors.values(), self._aliases))
+        if are_in_place and all(map(operator.is_, objects, self._objects)):
+            return Change.NOTHING
+        changes = [(old, new) for old, new in zip(self._objects, objects, strict=True) if not _is_same(old, new)]
+        if not all(map(_is_data, chain.from_iterable(changes))):
+            return Change.CODE
+        for gone in {id(old) for old, _ in changes} - set(map(id, objects)):
+            self.tensors.pop(gone, None)
+        self.tensors |= {id(new): new for _, new in changes if isinstance(new, Tensor)}
+        self.remember()
+        return Change.NOTHING if are_in_place and not changes else Change.DATA
+
+    def _present_objects(self) -> list[object]:
+        objects = [*chain.from_iterable(self._collections.values()), *map(type, self._layers)]
+        objects += [table.get(name) for table, name in self._entries.values()]
+        for function in self._functions:
+            objects += function.__code__, function.__defaults__
+        return objects + [cell.cell_contents for cell in self._cells if cell != _EMPTY_CELL]
+
+    def _present_flags(self) -> list[object]:
+        flags: list[object] = [(t.requires_grad, private.has_tensor_hooks(t), t.device) for t in self.tensors.values()]
+        return [*flags, torch.get_default_dtype(), has_special_mode()]
+
+
+_EMPTY_CELL = CellType()
+
+
+def has_special_mode() -> bool:
+    """Whether one of torch's global modes is on, whose work a replay would skip or freeze."""
+    is_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return is_autocast or torch.is_anomaly_enabled() or torch.is_inference_mode_enabled()
+
+
+def is_dense_tensor(value: object) -> bool:
+    """Whether a value is an ordinary tensor, on which no hook of the user's runs."""
+    if type(value) not in (Tensor, nn.Parameter) or not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not private.has_tensor_hooks(value)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return is_dense_tensor(value) and not value.requires_grad
+    return isinstance(value, CONSTANTS)
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (int, float, str) and old == new)

@@ -1,0 +1,125 @@
+"""Replaying a recording, and checking that against real calls."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils import private
+from fitkit._utils.rng import RNGState
+from fitkit.accel.codegen import as_function
+from fitkit.accel.cuda_graph import WARM_UP_CALLS, CudaGraph, can_be_graph
+from fitkit.accel.passes import optimize
+from fitkit.accel.recording import Recording, values_in
+from fitkit.data.batch import leaves
+
+CHECK_INTERVAL_GROWTH = 16  # replays 1, 16, 256 and so on are checked
+ROUNDING = 1e-3  # of a tensor's largest value: a GPU's sums differ by less from call to call
+
+
+class Replay:
+    """Repeats one recording, for as long as it agrees with real calls.
+
+    It is checked on its first call, at growing intervals, and whenever an input first differs from the
+    recorded one. So no replay is trusted on new values of an input before a check has seen that input change.
+
+    Args:
+        recording: What to repeat. With `has_gradients`, its output is `(result, gradients)`.
+        recorded_inputs: Copies of the inputs of the recorded call.
+        fixed: The tensors that outlive a call.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        recorded_inputs: list[Tensor],
+        fixed: Iterable[Tensor],
+        device: torch.device,
+        has_gradients: bool,
+    ) -> None:
+        self.is_sound = True
+        self._device = device
+        self._unvaried = dict(enumerate(recorded_inputs))
+        self._calls = self._checks = 0
+        self._next_check = self._first_checks = 1
+        written = recording.written()
+        self._written_inputs = [value in written for value in recording.inputs]
+        written_memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
+        # Every buffer, since BatchNorm's operator does not declare that it writes to its statistics.
+        self._state = [
+            t.detach() for t in fixed if type(t) is not nn.Parameter or private.storage_id(t) in written_memory
+        ]
+
+        optimize(recording, kept_outputs=values_in(recording.output[0] if has_gradients else recording.output))
+        self.run: Callable[..., Any] = as_function(recording)
+        if device.type == "cuda" and can_be_graph(recording, device):
+            self.run = CudaGraph(self.run, device, has_gradients)
+            self._first_checks += WARM_UP_CALLS  # up to the first call of the graph itself
+
+    def needs_check(self, inputs: list[Tensor]) -> bool:
+        """Count a call, and say whether it must go through `check` in place of `run`."""
+        self._calls += 1
+        return self._calls >= self._next_check or (bool(self._unvaried) and bool(self._varied(inputs)))
+
+    def check(self, inputs: list[Tensor], real_call: Callable[[], Any]) -> Any:
+        """Make a replay that leaves no trace, then the real call, whose result is returned. Sets `is_sound`."""
+        for place in self._varied(inputs):
+            del self._unvaried[place]
+        self._checks += 1
+        if self._calls >= self._next_check:
+            is_early = self._calls < self._first_checks
+            self._next_check = self._calls + 1 if is_early else self._calls * CHECK_INTERVAL_GROWTH
+        rng = RNGState(self._device, torch_only=True)
+        with rng.kept():
+            replayed = self._trial(inputs, rng)
+        result = real_call()
+        real = leaves((result, inputs, self._state, rng.state_dict()))
+        if not _all_alike(replayed, real, 0.0):
+            is_rounding = _all_alike(replayed, real, ROUNDING)
+            # On the CPU a replay must give the same bits, or a resumed run would not.
+            self.is_sound = is_rounding and self._device.type != "cpu"
+            if not is_rounding and self._calls > self._checks:
+                warnings.warn(
+                    f"A replay of the module differed from a real call after {self._calls:,} calls, so some of "
+                    "those may have been wrong. The module now runs the ordinary way. To rule this out from the "
+                    "start, use compile(..., fast=False), and please report the module as a bug in fitkit.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return result
+
+    def _trial(self, inputs: list[Tensor], rng: RNGState) -> list[object]:
+        """All that one replay returns or changes. The changes are undone."""
+        before = [tensor.clone() for tensor in self._state]
+        copies = [t.clone() if is_written else t for t, is_written in zip(inputs, self._written_inputs, strict=True)]
+        try:
+            result = self.run(*copies)
+            return leaves((result, copies, [tensor.clone() for tensor in self._state], rng.state_dict()))
+        except (RuntimeError, IndexError):
+            return []  # if the batch is at fault, the real call says so
+        finally:
+            for tensor, saved in zip(self._state, before, strict=True):
+                if not _are_alike(tensor, saved, 0.0):
+                    tensor.copy_(saved)
+
+    def _varied(self, inputs: list[Tensor]) -> list[int]:
+        return [place for place, recorded in self._unvaried.items() if not torch.equal(inputs[place], recorded)]
+
+
+def _all_alike(replayed: list[object], real: list[object], tolerance: float) -> bool:
+    return len(replayed) == len(real) and all(_are_alike(a, b, tolerance) for a, b in zip(replayed, real, strict=True))
+
+
+def _are_alike(first: object, second: object, tolerance: float) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and first == second
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if first is second or torch.equal(first, second):
+        return True
+    if not (first.is_floating_point() or first.is_complex()):
+        return False
+    margin = tolerance * float(second.detach().abs().nan_to_num(0, 0).max())
+    return torch.allclose(first, second, rtol=0, atol=margin, equal_nan=True)

@@ -1,0 +1,39 @@
+"""Counting what the shortcuts do, so that a test can assert that the one it is about has run."""
+
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+from fitkit.accel.fused import FusedUpdate
+from fitkit.accel.replay import Replay
+
+
+@contextmanager
+def counting_shortcuts():
+    counts = Counter()
+
+    def replayed(replay, is_checked):
+        counts["replayed steps" if torch.is_grad_enabled() else "replayed evaluations"] += not is_checked
+
+    def checked(replay, _):
+        counts["passed checks" if replay.is_sound else "failed checks"] += 1
+
+    def fused(update, has_stepped):
+        counts["fused updates"] += has_stepped
+
+    spies = [(Replay, "needs_check", replayed), (Replay, "check", checked), (FusedUpdate, "step", fused)]
+    with ExitStack() as patches:
+        for owner, name, note in spies:
+            patches.enter_context(mock.patch.object(owner, name, _noting(getattr(owner, name), note)))
+        yield counts
+
+
+def _noting(method, note):
+    def spy(self, *arguments):
+        result = method(self, *arguments)
+        note(self, result)
+        return result
+
+    return spy
