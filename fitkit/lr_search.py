@@ -14,11 +14,9 @@ from fitkit._utils.rng import RNGState
 from fitkit._utils.snapshot import restore_snapshot, take_snapshot
 from fitkit.callbacks.lambda_callback import LambdaCallback
 from fitkit.callbacks.schedule import Schedule
-from fitkit.data.schema import InputSchema
 from fitkit.engine import state
 from fitkit.engine.callback import CallbackList, Logs
 from fitkit.engine.config import FitConfig
-from fitkit.engine.loop import FitLoop
 from fitkit.engine.setup import TrainSetup
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ class LrSearch:
 
 
 def search_lr(
-    model: Any, setup: TrainSetup, schema: InputSchema, train: Any, start: float, end: float, steps: int, options: Any
+    model: Any, setup: TrainSetup, build: Any, start: float, end: float, steps: int, options: Any
 ) -> LrSearch:
     """A fit with one update in each epoch and a rising rate, undone afterwards."""
     if number("start", start, positive=True) >= number("end", end, positive=True):
@@ -68,13 +66,13 @@ def search_lr(
 
     config = FitConfig(steps, steps_per_epoch=setup.options.accumulate, **options)
     hooks = CallbackList([Schedule(lr=lambda epoch: lrs[epoch - 1]), LambdaCallback(on_epoch_end=note)])
-    config.open(setup, schema, train, None)
+    run = build(config, hooks)
     module = setup.module
-    before = copy.deepcopy(state.model_state(module, setup, setup.loss.output_spec, {}))
+    before = copy.deepcopy(state.model_state(module, setup, setup.objective.loss.output_spec, {}))
     buffers, gradients = (take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()})
     try:
-        with RNGState(setup.device, config.train.generator).kept(), suppress(FloatingPointError):
-            FitLoop(model, setup, config, hooks).fit()
+        with RNGState(setup.device, run.data.train.generator).kept(), suppress(FloatingPointError):
+            run.fit()
     finally:
         state.load_model_state(before, module, setup, mid_fit=False)
         restore_snapshot(module, buffers)

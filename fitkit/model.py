@@ -2,41 +2,48 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 
 from fitkit._utils import files
 from fitkit._utils.devices import choose_device
 from fitkit._utils.layers import last_width
 from fitkit._utils.rng import RNGState
+from fitkit._utils.types import do_nothing
+from fitkit.accel.accelerator import Accelerator
+from fitkit.accel.compiler import CompiledLoss
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.data.batch import Batch
+from fitkit.data.fit_data import open_fit_data
+from fitkit.data.forms import Batching, BatchSize, Data, as_inputs, check_keeps_order, like_inputs, open_source
 from fitkit.data.schema import InputSchema
-from fitkit.data.sources import Batching, as_inputs, check_keeps_order, like_inputs, open_source
+from fitkit.data.source import Source
 from fitkit.display.progress import progress_for
 from fitkit.display.summary import Summary
 from fitkit.engine import state
 from fitkit.engine.callback import CallbackList
 from fitkit.engine.config import FitConfig
 from fitkit.engine.distributed import is_first_rank, join_job
-from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.evaluation import Evaluator, evaluators_for
 from fitkit.engine.loop import FitLoop
-from fitkit.engine.modes import Modes
-from fitkit.engine.prediction import predict
+from fitkit.engine.prediction import Predictor
 from fitkit.engine.setup import TrainOptions, TrainSetup
+from fitkit.engine.step import TrainStep
 from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
+from fitkit.objectives.class_weights import ClassWeightSpec
 from fitkit.objectives.forward import score
 from fitkit.objectives.losses import Loss
 from fitkit.objectives.metrics import name_metrics
+from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import OutputSpec
-from fitkit.optim.optimizers import build_optimizer
-from fitkit.optim.settings import Settings, trainables
+from fitkit.optim.optimizers import Optimizers, build_optimizer
+from fitkit.optim.settings import Settings
 
 
 class Model:
@@ -76,7 +83,7 @@ class Model:
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         """The `torch.optim` object, once compiled."""
-        return self._setup.optimizer if self._setup else None
+        return next(iter(self._setup.optimizers)) if self._setup else None
 
     @property
     def settings(self) -> Mapping[str, float]:
@@ -125,11 +132,13 @@ class Model:
         options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
         scorer = Loss(loss, outputs)
         named = name_metrics(metrics, scorer.output_spec)
-        built = build_optimizer(optimizer, trainables(self.module, scorer), settings.get("lr"))
-        table = Settings(self.module, built, scorer, no_decay)
         is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
-        own = None if is_standard else self.compute_loss
-        setup = TrainSetup(self.module, self.device, built, scorer, named, table, options, own)
+        objective = Objective(self.module, scorer, named, None if is_standard else self.compute_loss)
+        built = build_optimizer(optimizer, objective.parameters(), settings.get("lr"))
+        optimizers = Optimizers({"*": built}, GradScaler(self.device.type) if precision == "fp16" else None)
+        setup = TrainSetup(
+            self.module, self.device, objective, optimizers, Settings(objective, optimizers, no_decay), options
+        )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
         scorer.output_spec.inherit(self._output_spec)
         self._setup, self._output_spec = setup, scorer.output_spec
@@ -153,10 +162,10 @@ class Model:
         epochs: int = 1,
         callbacks: Any = (),
         *,
-        batch_size: int | str | None = None,
+        batch_size: BatchSize = None,
         shuffle: bool = True,
         seed: int | None = None,
-        class_weight: Mapping[int, float] | str | None = None,
+        class_weight: ClassWeightSpec | None = None,
         val_every: int = 1,
         steps_per_epoch: int | None = None,
         eval_train: bool = False,
@@ -185,39 +194,39 @@ class Model:
         config = FitConfig(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
         scheduler = TorchScheduler() if setup.options.scheduler else None
         hooks = CallbackList([callbacks, scheduler, progress_for(verbose)])
-        config.open(setup, self._schema(check_finite, setup), train, val)
-        run, before = FitLoop(self, setup, config, hooks), (self.history, self._feature_names, self.epoch)
-        self._is_fitting, self._feature_names = True, config.feature_names
+        run = self._build_loop(train, val, check_finite, config, hooks)
+        before = self.history, self._feature_names, self.epoch
+        self._is_fitting, self._feature_names = True, run.data.schema.feature_names
         try:
             return run.fit()
         except (ValueError, TypeError, OSError):
-            if not run.step.updates:  # bad input costs nothing, not even the last History
+            if not run.updates:  # bad input costs nothing, not even the last History
                 self.history, self._feature_names, self.epoch = before
             raise
         finally:
             self._is_fitting = False
 
-    def evaluate(
-        self, data: Any, *, batch_size: int | str | None = None, check_finite: bool = True
-    ) -> dict[str, float]:
+    def evaluate(self, data: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
         setup = self._ready("evaluate")
-        batching = Batching(batch_size, fast=setup.options.fast)
-        source = open_source(data, self._schema(check_finite, setup), batching)
-        return Evaluator(setup, source, Modes(self.module))(keep_rng=self._is_fitting)
+        accelerator = Accelerator() if setup.options.fast else None
+        source = self._open(data, self._schema(check_finite, setup), batch_size, accelerator)
+        signal = accelerator.watch.before_user_code if accelerator else do_nothing
+        evaluator = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=signal)
+        return (accelerator.evaluator(evaluator, repeats=False) if accelerator else evaluator)()
 
-    def predict(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
+    def predict(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
         """The raw outputs, one per row and in order. A tuple `x` means several inputs.
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
         return self._predict(x, batch_size, check_finite, lambda output_spec, output: output)
 
-    def predict_proba(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
+    def predict_proba(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
         """Probabilities, in the shape of the outputs."""
         return self._predict(x, batch_size, check_finite, OutputSpec.probabilities)
 
-    def predict_classes(self, x: Any, *, batch_size: int | str | None = None, check_finite: bool = True) -> Any:
+    def predict_classes(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
         """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
         return self._predict(x, batch_size, check_finite, OutputSpec.classes)
 
@@ -227,7 +236,7 @@ class Model:
         Return the loss, or a dict of `"loss"`, optionally `"output"` for the metrics, and further
         scalars to log. `self.module.training` tells training from validation.
         """
-        return score(self.module, self._ready("compute_loss").loss, batch)
+        return score(self.module, self._ready("compute_loss").objective.loss, batch)
 
     def find_lr(
         self,
@@ -236,10 +245,10 @@ class Model:
         end: float = 10.0,
         steps: int = 100,
         *,
-        batch_size: int | str | None = None,
+        batch_size: BatchSize = None,
         shuffle: bool = True,
         seed: int | None = None,
-        class_weight: Mapping[int, float] | str | None = None,
+        class_weight: ClassWeightSpec | None = None,
         check_finite: bool = True,
     ) -> LrSearch:
         """Try learning rates from `start` to `end`, leaving weights, optimizer and generators untouched.
@@ -248,9 +257,10 @@ class Model:
         """
         self._check_idle("find_lr")
         setup = self._ready("find_lr")
-        schema = self._schema(check_finite, setup)
+        stand_in = copy.copy(self)
+        build = partial(stand_in._build_loop, train, None, check_finite)
         options = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "class_weight": class_weight}
-        return search_lr(copy.copy(self), setup, schema, train, start, end, steps, options)
+        return search_lr(stand_in, setup, build, start, end, steps, options)
 
     def summary(self) -> Summary:
         """Show the layers and their parameter counts."""
@@ -285,17 +295,44 @@ class Model:
         output_spec = self._output_spec or OutputSpec("custom")
         output_spec.width = last_width(self.module)
         inputs = as_inputs(x)
-        source = open_source(inputs, self._schema(check_finite, None), Batching(batch_size, fast=options.fast))
-        with RNGState(self.device, source.generator).kept() if self._is_fitting else nullcontext():
-            outputs = predict(self.module, self.device, options, source, partial(read, output_spec))
-        return like_inputs(outputs, inputs)
+        accelerator = Accelerator() if options.fast else None
+        source = self._open(inputs, self._schema(check_finite, None), batch_size, accelerator)
+        predictor = Predictor(
+            self.module, self.device, options, source, partial(read, output_spec), self._rng_to_keep(source)
+        )
+        return like_inputs((accelerator.predictor(predictor) if accelerator else predictor)(), inputs)
+
+    def _build_loop(self, train: Any, val: Any, check_finite: bool, config: FitConfig, hooks: CallbackList) -> FitLoop:
+        """Put a fit together from its plain pieces, and let the accelerator wrap each of them."""
+        setup, dist = self._ready("fit"), join_job(self.device)
+        setup.check_trainable(dist)
+        config.check_data(train, val)
+        accelerator = Accelerator() if setup.options.fast else None
+        batching = Batching(config.batch_size, config.shuffle, dist=dist)
+        wrap = accelerator.source if accelerator else lambda source: source
+        data = open_fit_data(train, val, self._schema(check_finite, setup), batching, wrap)
+        plain_step = TrainStep(setup, dist, CompiledLoss(setup) if setup.options.torch_compile else setup.compute)
+        step = accelerator.step(plain_step) if accelerator else plain_step
+        evaluators = evaluators_for(setup, config, data, step.before_user_code)
+        if accelerator:
+            quick = {name: accelerator.evaluator(each, repeats=True) for name, each in evaluators.items()}
+            return FitLoop(self, setup, config, data, hooks, step, quick)
+        return FitLoop(self, setup, config, data, hooks, step, evaluators)
+
+    def _open(self, data: Data, schema: InputSchema, batch_size: Any, accelerator: Accelerator | None) -> Source:
+        source = open_source(data, schema, Batching(batch_size))
+        return accelerator.source(source) if accelerator else source
+
+    def _rng_to_keep(self, source: Source) -> RNGState | None:
+        """A pass that a callback makes must not change what the fit draws."""
+        return RNGState(self.device, source.generator) if self._is_fitting else None
 
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
         if setup:
-            setup.loss.prepare(self.device, schema.dtype)
-            schema.validate_targets = setup.loss.validate_targets
-            schema.needs_targets = setup.loss.is_torch and setup.own_compute_loss is None
+            setup.objective.loss.prepare(self.device, schema.dtype)
+            schema.validate_targets = setup.objective.loss.validate_targets
+            schema.needs_targets = setup.objective.loss.is_torch and setup.objective.custom_loss is None
         return schema
 
     def _ready(self, action: str) -> TrainSetup:

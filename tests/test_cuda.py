@@ -6,6 +6,7 @@ from support import assert_same_weights, classes, fit, model, network
 from torch.utils.data import DataLoader
 
 import fitkit
+from fitkit.accel import sources
 from fitkit.data import arrays
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -21,8 +22,8 @@ def test_the_gpu_gives_the_cpus_result(form, monkeypatch):
     data = {"already there": (X.cuda(), y.cuda()), "loader": DataLoader(list(zip(X, y, strict=True)), 16, True)}
     data = data.get(form, (X.double().numpy(), y.numpy()))
     if form == "streamed":
-        monkeypatch.setattr(arrays, "_room", lambda device: 0)
-        monkeypatch.setattr(arrays, "DEVICE_CHUNK_BYTES", 2000)
+        monkeypatch.setattr(sources, "_room", lambda device: 0)
+        monkeypatch.setattr(arrays, "DEVICE_BLOCK_BYTES", 2000)
     options = {"metrics": ["accuracy", "f1", "auroc"], "max_weight_norm": 0.8, "clip_grad_norm": 1.0}
     gpu, cpu = on_gpu(**options), model(**options)
     callbacks = [fitkit.WeightAveraging(), fitkit.WeightNormLogger(), fitkit.EarlyStopping()]
@@ -37,8 +38,8 @@ def test_the_gpu_gives_the_cpus_result(form, monkeypatch):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_small_steps_replay_as_graphs_and_never_wait_for_the_host(streamed, monkeypatch):
     if streamed:
-        monkeypatch.setattr(arrays, "_room", lambda device: 0)
-        monkeypatch.setattr(arrays, "DEVICE_CHUNK_BYTES", 2000)
+        monkeypatch.setattr(sources, "_room", lambda device: 0)
+        monkeypatch.setattr(arrays, "DEVICE_BLOCK_BYTES", 2000)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 import fitkit
 from fitkit import LambdaCallback
 from fitkit.accel.recorder import Recorder
-from fitkit.data.arrays import Table
-from fitkit.engine.step import Step
+from fitkit.data.table import Table
+from fitkit.engine.step import TrainStep
 
 X, y = DATA = classes()
 
@@ -235,7 +235,7 @@ def test_weight_norms():
 
 def test_a_fit_lets_go_of_its_data_and_buffers_without_the_garbage_collector():
     def held():
-        return sum(type(each) in (Table, Step, Recorder) for each in gc.get_objects())
+        return sum(type(each) in (Table, TrainStep, Recorder) for each in gc.get_objects())
 
     fitted = model(network(0.2), metrics=["accuracy"])
     gc.collect(), gc.disable()

@@ -19,7 +19,7 @@ from fitkit.accel import trace_cache
 from fitkit.accel.cuda_graph import can_be_graph
 from fitkit.accel.masks import Masks
 from fitkit.accel.recorder import Recorder
-from fitkit.data.arrays import ArraySource
+from fitkit.accel.sources import ReadAhead
 
 X, y = DATA = classes(44)
 PICTURES, IDS = torch.randn(44, 2, 8, 8), torch.randint(9, (44, 6))
@@ -221,8 +221,8 @@ def test_rows_that_only_sometimes_mix_are_not_merged():
 
 
 def test_independent_rows_are_evaluated_in_large_batches(monkeypatch):
-    factors, merged = [], ArraySource.merged
-    monkeypatch.setattr(ArraySource, "merged", lambda self, factor: factors.append(factor) or merged(self, factor))
+    factors, merged = [], ReadAhead.merged
+    monkeypatch.setattr(ReadAhead, "merged", lambda self, factor: factors.append(factor) or merged(self, factor))
     for name in ("batch norm", "gated", "residual cnn", "transformer", "lstm"):
         net, x = RECORDABLE[name]
         model(copy.deepcopy(net)).predict(x.repeat(15, *[1] * (x.ndim - 1)))
@@ -393,8 +393,8 @@ def test_masks_have_dropouts_distribution(rate, size):
     masks = Masks()
     masks.key = 1
     suppliers, drawn = [masks.supplier((size,), rate, torch.float32) for _ in range(2)], []
-    for step in range(300):
-        masks.begin(step)
+    for _ in range(300):
+        masks.next_step()
         drawn.append(torch.stack([supply() for supply in suppliers]))
     values = torch.stack(drawn)
     kept, error = (values > 0).double(), 5 / math.sqrt(values.numel() / 2)

@@ -72,6 +72,11 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version(tensor: Tensor) -> int:
     """A counter that rises with each write in place."""
     return tensor._version
@@ -98,6 +103,7 @@ def is_step_observed(optimizer: Any) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _optimizer._global_optimizer_pre_hooks
         or _optimizer._global_optimizer_post_hooks
+        or "zero_grad" in vars(optimizer)
         or (replaced is not None and not hasattr(replaced, "_wrapped_by_lr_sched"))
     )
 

@@ -27,7 +27,7 @@ class CompiledLoss:
 
     def __init__(self, setup: TrainSetup) -> None:
         self.setup = setup
-        self.has_checked_data = False
+        self._has_checked_data = False
         if setup.module not in _BY_MODULE:
             # A copy for each module, since torch.compile allows one piece of code only eight versions.
             own = FunctionType(TrainSetup.compute.__code__.replace(), TrainSetup.compute.__globals__)
@@ -41,27 +41,23 @@ class CompiledLoss:
         }
         self._baked = [(layer, key) for layer, key in places if layer not in self._stand_ins]
         self._variants: set[tuple[float, ...]] = set()
-        self._is_compiled = True
-
-    def refresh(self) -> None:
-        self._forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
-        for layer, forward in self._forwards.items():
-            forward.args[0].fill_(layer.p)
-        variant = (self.setup.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
-        if len(self._variants) < MOST_VARIANTS:
-            self._variants.add(variant)
-        self._is_compiled = variant in self._variants
 
     def __call__(self, batch: Batch) -> Result:
-        if not (self.has_checked_data and self._is_compiled):
-            self.has_checked_data = True  # the first batch runs plainly, so that its errors are ours
+        forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
+        for layer, forward in forwards.items():
+            forward.args[0].fill_(layer.p)
+        variant = (self.setup.objective.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
+        if len(self._variants) < MOST_VARIANTS:
+            self._variants.add(variant)
+        if not self._has_checked_data or variant not in self._variants:
+            self._has_checked_data = True  # the first batch runs plainly, so that its errors are ours
             return self.setup.compute(batch)
-        for layer, forward in self._forwards.items():
+        for layer, forward in forwards.items():
             vars(layer)["forward"] = forward
         try:
             return self._function(self.setup, batch)
         finally:
-            for layer in self._forwards:
+            for layer in forwards:
                 del vars(layer)["forward"]
 
 

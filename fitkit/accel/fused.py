@@ -8,67 +8,102 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fitkit._utils import private
+from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
+from fitkit.accel.watch import UserCodeWatch
+from fitkit.optim.optimizers import Optimizers, held_by
 
-Kernel = Callable[[list[Tensor]], None]
+Kernel = Callable[[list[Any]], None]
+_FIXED_OPTIONS = ("amsgrad", "decoupled_weight_decay", "differentiable", "foreach")  # these choose the kernel
+
+
+class FusedOptimizers(Optimizers):
+    """The same optimizers, stepped by a fused kernel where there is one. Any other step is the user's code."""
+
+    def __init__(self, plain: Optimizers, watch: UserCodeWatch) -> None:
+        super().__init__(plain.by_glob, plain.scaler)
+        self.watch = watch
+        self.updates = 0
+        self._fused = [FusedUpdate(optimizer, watch, allowed=not plain.scaler) for optimizer in plain]
+
+    def zero_grad(self) -> None:
+        for fused in self._fused:
+            if not fused.zero_grad():
+                self.watch.before_user_code()
+                fused.optimizer.zero_grad()
+
+    def step(self, closure: Callable[[], Tensor] | None) -> None:
+        if closure or self.scaler:
+            self.watch.before_user_code()
+            super().step(closure)
+        else:
+            for fused in self._fused:
+                if not fused.step():
+                    self.watch.before_user_code()
+                    fused.optimizer.step()
+        self.updates += 1
+        if self.updates % FLUSH_EVERY == 0:
+            for optimizer in self:
+                flush_subnormals(optimizer)
 
 
 class FusedUpdate:
-    """Options are read from the groups at every step, so an edit takes effect at once."""
+    """One optimizer's kernels. Options are read from its groups at every step, so an edit takes effect at once."""
 
-    def __init__(self, optimizer: Optimizer, allowed: bool) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, watch: UserCodeWatch, allowed: bool) -> None:
+        self.optimizer, self.watch = optimizer, watch
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
-        self.is_safe = False
-        self._gradients: object = None
-        self._calls: list[tuple[Kernel, list[Any]]] = []
-        self._held: list[Any] = []  # so that no other object can take one of their ids
-        self._prepared_as: list[Any] = []
+        self._is_safe = False
+        self._checked_at: int | None = None
+        self._parameters: list[nn.Parameter] = []
+        self._held: list[object] = []  # so that no other object can take one of their ids
+        self._prepared_as: list[object] = []
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
-        self._prepared_for: tuple[bool, ...] | None = None  # which gradients and momenta are absent
+        self._prepared_for: list[bool] | None = None  # which gradients and momenta are absent
 
-    def refresh(self) -> None:
-        optimizer = self.optimizer
-        self.is_safe = self.allowed and not private.is_step_observed(optimizer)
-        if not self.is_safe:
-            return
-        groups = optimizer.param_groups
-        self._parameters = [parameter for group in groups for parameter in group["params"]]
-        self.is_safe = not any(map(private.has_tensor_hooks, self._parameters))
-        if self._fingerprint(self._parts()) != self._prepared_as:
-            self._prepared_for = None
-
-    def step(self, gradients: object = None) -> bool:
-        """Update the parameters, or return False where `optimizer.step` has to.
-
-        While `gradients` is the same object, each `.grad` is known to be the same tensor as last time.
-        """
-        if not self.is_safe:
+    def zero_grad(self) -> bool:
+        """Clear the gradients, or return False where `optimizer.zero_grad` has to."""
+        if not self._check():
             return False
-        is_sgd = type(self.optimizer) is SGD
-        if gradients is None or gradients is not self._gradients or is_sgd or self._prepared_for is None:
-            which = tuple([parameter.grad is None for parameter in self._parameters])
-            if is_sgd:
-                which += tuple([not group["momentum"] for group in self.optimizer.param_groups])
-            if which != self._prepared_for and not self._prepare(which):
-                return False
-            self._calls = [(kernel, [parameter.grad for parameter in each]) for kernel, each in self._kernels]
-        private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
-        try:
-            for kernel, tensors in self._calls:
-                kernel(tensors)
-        finally:
-            private.set_grad_enabled(True)
-        self._gradients, self._calls = gradients, self._calls if gradients else []
+        for parameter in self._parameters:
+            parameter.grad = None
         return True
 
-    def _prepare(self, which: tuple[bool, ...]) -> bool:
+    def step(self) -> bool:
+        """Update the parameters, or return False where `optimizer.step` has to."""
+        if not self._check():
+            return False
+        which = [parameter.grad is None for parameter in self._parameters]
+        if type(self.optimizer) is SGD:
+            which += [not group["momentum"] for group in self.optimizer.param_groups]
+        if which != self._prepared_for and not self._prepare(which):
+            return False
+        private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
+        try:
+            for kernel, parameters in self._kernels:
+                kernel([parameter.grad for parameter in parameters])
+        finally:
+            private.set_grad_enabled(True)
+        return True
+
+    def _check(self) -> bool:
+        """Whether the kernels may stand in for the optimizer. This is found anew after the user's code has run."""
+        if self.allowed and self._checked_at != self.watch.runs:
+            self._checked_at = self.watch.runs
+            self._parameters = held_by(self.optimizer)
+            has_hooks = any(map(private.has_tensor_hooks, self._parameters))
+            self._is_safe = not (has_hooks or private.is_step_observed(self.optimizer))
+            if self._fingerprint(self._parts()) != self._prepared_as:
+                self._prepared_for = None
+        return self.allowed and self._is_safe
+
+    def _prepare(self, which: list[bool]) -> bool:
         self._kernels, self._prepared_for = [], None
         for group in self.optimizer.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if not parameters:
                 continue
             if group["differentiable"] or group["foreach"] is not None or not _are_fusable(parameters):
-                self.allowed = self.is_safe = False
+                self.allowed = False
                 return False
             states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
             kernel = (_sgd if type(self.optimizer) is SGD else _adam)(self.optimizer, group, parameters, states)
@@ -79,11 +114,12 @@ class FusedUpdate:
         self._prepared_as = self._fingerprint(self._held)
         return True
 
-    def _fingerprint(self, parts: list[Any]) -> list[Any]:
-        options = [group.get("amsgrad") for group in self.optimizer.param_groups]
-        return [*map(id, parts), *[parameter.data_ptr() for _, each in self._kernels for parameter in each], *options]
+    def _fingerprint(self, parts: list[object]) -> list[object]:
+        options = [group.get(name) for group in self.optimizer.param_groups for name in _FIXED_OPTIONS]
+        layouts = [(p.data_ptr(), p.stride(), p.dtype) for _, parameters in self._kernels for p in parameters]
+        return [*map(id, parts), *layouts, *options]
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[object]:
         """The objects that the kernels hold, any of which a callback might replace."""
         states = [value for state in self.optimizer.state.values() for value in state.values()]
         return [*self.optimizer.param_groups, *self._parameters, *states]

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fitkit._utils.types import StateDict
+
 BLOCK_ELEMENTS = 1 << 17
 MOST_BLOCK_STEPS = 256
 
@@ -18,8 +20,14 @@ class Masks:
         self.key: int | None = None
         self.step = self.place = 0
 
-    def begin(self, step: int) -> None:
-        self.step, self.place = step, 0
+    def next_step(self) -> None:
+        self.step, self.place = self.step + 1, 0
+
+    def state_dict(self) -> StateDict:
+        return {"key": self.key, "step": self.step}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.key, self.step = state["key"], state["step"]
 
     def supplier(self, shape: Sequence[int], rate: float, dtype: torch.dtype) -> Callable[[], Tensor]:
         """A function giving the current step's mask for the next dropout of the step."""

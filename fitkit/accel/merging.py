@@ -12,7 +12,6 @@ from fitkit._utils.rng import RNGState
 from fitkit.accel.recorder import depends_on_values
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
-from fitkit.data.sources import Source
 
 # All that a merged batch may allocate: about a CPU's cache, or enough to occupy a GPU.
 CPU_BYTES = 4 << 20
@@ -59,30 +58,38 @@ class _Probe(private.DispatchMode):
         return isinstance(value, Tensor) and value.numel() > 0 and value.numel() % self.rows == 0
 
 
-def merged_if_safe(source: Source, forward: Callable[[Any], Any], module: nn.Module) -> Source:
-    """`forward` must be pure, since it is tried out: on a few rows, and on those within a merged batch."""
-    if not isinstance(source, ArraySource) or len(source.sizes) < 2 or source.dist.size > 1:
-        return source
+def merge_factor(source: ArraySource, forward: Callable[[Any], Any], module: nn.Module) -> int:
+    """How many batches may go as one. `forward` must be pure, since it is tried on a few rows, alone and merged."""
+    if len(source.sizes) < 2 or source.dist.size > 1:
+        return 1
     table, size = source.table, source.sizes[0]
     room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
     shapes = [*table.shapes().values(), *(parameter.shape for parameter in module.parameters())]
     rows = next((prime for prime in PRIMES if all(length % prime for shape in shapes for length in shape)), 0)
     if not rows or 2 * max(size, rows) * table.row_bytes > room:
-        return source
+        return 1
     try:
         with RNGState(table.device, torch_only=True).kept():
-            few = source.sample(rows).x
+            few = _sample(source, rows)
             with _Probe(rows, leaves(few)) as probe:
                 alone = leaves(forward(few))
             factor = min(len(source.sizes), room // (size * (probe.bytes // rows + table.row_bytes)))
             if factor < 2:
-                return source
+                return 1
             stride = max(2, math.ceil(factor * size / rows))  # each `stride`th row is then one of the few
-            in_company = leaves(forward(source.sample(rows * stride).x))
+            in_company = leaves(forward(_sample(source, rows * stride)))
             is_alike = all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
     except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
-        return source  # it may insist on its batch size, or the real pass will explain what is wrong
-    return source.merged(factor) if is_alike else source
+        return 1  # it may insist on its batch size, or the real pass will explain what is wrong
+    return factor if is_alike else 1
+
+
+def _sample(source: ArraySource, count: int) -> Any:
+    """The inputs of some rows from all over the data."""
+    table, readable = source.table, source.readable_rows()
+    places = torch.arange(count) * (table.rows if readable is None else len(readable)) // count
+    rows = places if readable is None else readable[places]
+    return table.as_batch([column.take(rows).to(table.device) for column in table.columns]).x
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from fitkit._utils import private
 from fitkit.accel.guards import CONSTANTS, Guards, has_special_mode, is_dense_tensor
+from fitkit.engine.setup import TrainSetup
 
 _NAMESPACES = (torch, nn, functional, torch.linalg, torch.special, torch.fft, math)
 _BUILTINS = (
@@ -52,6 +53,14 @@ class PureCode:
 
     def has_layer(self, *kinds: type[nn.Module]) -> bool:
         return any(isinstance(layer, kinds) for layer in self.layers)
+
+
+def inspect_loss(setup: TrainSetup, trained: Collection[Tensor] | None = None) -> PureCode | None:
+    """Inspect all that goes into a batch's loss."""
+    objective = setup.objective
+    if objective.custom_loss:
+        return None
+    return inspect_code(setup.module, objective.loss.function, (vars(objective.loss), setup.settings.rules), trained)
 
 
 def inspect_code(

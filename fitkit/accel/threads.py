@@ -1,28 +1,29 @@
 """One thread for a tiny network, where waking a second takes longer than the work."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
-from fitkit.data.arrays import ArraySource
-from fitkit.data.sources import Source
+from fitkit.accel.watch import UserCodeWatch
 
 # The bytes of the parameters times those of a batch: an upper bound on the work, even for convolutions.
 TINY = 1 << 28
 
 
-def is_tiny(parameter_bytes: int, source: Source) -> bool:
-    if not isinstance(source, ArraySource) or source.table.device.type != "cpu":
-        return False
-    return parameter_bytes * source.sizes[0] * source.table.row_bytes <= TINY
+class ThreadLimit:
+    """Lowers torch's number of threads for tiny work, and puts it back before any other work."""
 
+    def __init__(self, watch: UserCodeWatch) -> None:
+        self._watch = watch
+        self._usual: int | None = None
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    def choose(self, work: int) -> None:
+        if work > TINY:
+            self._restore()
+        elif self._usual is None:
+            self._watch.undo_before_user_code(self._restore)
+            self._usual = torch.get_num_threads()
+            torch.set_num_threads(1)
+
+    def _restore(self) -> None:
+        if self._usual is not None:
+            torch.set_num_threads(self._usual)
+            self._usual = None

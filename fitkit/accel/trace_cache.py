@@ -1,6 +1,7 @@
 """Running a pure function of a batch from its recordings, where that is safe and pays."""
 
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fitkit.accel.purity import PureCode
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.replay import Replay
 from fitkit.accel.rewrites import Rewrites
+from fitkit.accel.threads import ThreadLimit
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 
@@ -21,6 +23,7 @@ MOST_RECORDINGS = 32
 FEWEST_CALLS = 24
 # With a larger batch or set of gradients, Python is no cost worth saving, and a check would hold two of each.
 MOST_BYTES = 64 << 20
+_BYTES = attrgetter("nbytes")
 
 
 class TraceCache:
@@ -31,6 +34,7 @@ class TraceCache:
         inspect: Inspects the code that `function` runs.
         masks: Given for a training step, which returns `(result, gradients)`. The next call may overwrite
             those gradients, but never a result.
+        threads: Given where a tiny call may run on one thread.
 
     Attributes:
         code: The latest inspection, or `None` if the code is not pure.
@@ -44,10 +48,12 @@ class TraceCache:
         watch: UserCodeWatch,
         device: torch.device,
         masks: Masks | None = None,
+        threads: ThreadLimit | None = None,
     ) -> None:
         self.function, self.inspect, self.watch, self.device, self.masks = function, inspect, watch, device, masks
         self.code: PureCode | None = None
-        self.version = 0
+        self.threads = threads if device.type == "cpu" else None
+        self.version = self._parameter_bytes = 0
         self._checked_at: int | None = None
         self._replays: dict[Hashable, Replay] = {}
         self._seen: set[Hashable] = set()
@@ -77,6 +83,8 @@ class TraceCache:
         assert self._checked_at == self.watch.runs, "accepts must follow the user's code"
         self._calls += 1
         inputs, key = _inputs_and_key(batch)
+        if self.threads:
+            self.threads.choose(self._parameter_bytes * sum(map(_BYTES, inputs)))
         if replay := self._replays.get(key):
             if not replay.needs_check(inputs):
                 return replay.run(*inputs)
@@ -89,6 +97,8 @@ class TraceCache:
 
     def _inspect(self) -> None:
         self.code = code = self.inspect() if self.device.type in ("cpu", "cuda") else None
+        tensors = code.guards.tensors.values() if code else ()
+        self._parameter_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, nn.Parameter))
         if code is None or self.device.type != "cpu":
             self._is_rewritten = False
         elif self.masks:

@@ -11,13 +11,14 @@ class UserCodeWatch:
 
     def __init__(self) -> None:
         self.runs = 0
-        self._undo: list[Callable[[], None]] = []
+        self._undo: dict[Callable[[], None], None] = {}
 
     def undo_before_user_code(self, undo: Callable[[], None]) -> None:
         """Call `undo` once, before the user's code can see what a shortcut has left in place."""
-        self._undo.append(undo)
+        self._undo[undo] = None
 
     def before_user_code(self) -> None:
         self.runs += 1
         while self._undo:
-            self._undo.pop()()
+            undo, _ = self._undo.popitem()
+            undo()

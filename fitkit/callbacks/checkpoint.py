@@ -50,7 +50,6 @@ class Checkpoint(RunCallback):
         if self.resume:
             claim(self, self.path, self.overwrite, resumes=True)
         self._is_stale = not self.resume and run.dist.on_first_rank(self.path.exists)
-        run.feed.is_resumable = True
         run.storage.identity |= state.identity(run)
         self._saved = run.dist.on_first_rank(self._read) if self.resume else None
         if self._saved:
@@ -82,7 +81,7 @@ class Checkpoint(RunCallback):
 
     def after_update(self) -> None:
         # An overwritten run's file goes at the first sound update, or a later resume would take it for ours.
-        is_due = self._is_stale or (self.every_steps and self.run.step.updates % self.every_steps == 0)
+        is_due = self._is_stale or (self.every_steps and self.run.updates % self.every_steps == 0)
         if is_due and not self.run.dist.sum(not self.run.guard.is_intact()):  # never over a sound one
             self._save()
 
@@ -92,7 +91,7 @@ class Checkpoint(RunCallback):
 
     def finish(self) -> None:
         # A run refused at its first batch must not stand in the way of the corrected one.
-        if vars(self).pop("_is_placeholder", False) and not self.run.step.updates and self.run.dist.rank == 0:
+        if vars(self).pop("_is_placeholder", False) and not self.run.updates and self.run.dist.rank == 0:
             self.path.unlink(missing_ok=True)
 
     def _read(self) -> state.State | None:

@@ -38,10 +38,10 @@ class Monitor(RunCallback):
 
     def attach(self) -> None:
         self.standing = Standing()
-        metrics = self.run.setup.metrics
+        metrics = self.run.setup.objective.metrics
         name = self.monitor.removeprefix("val_")
         if name == "loss" or name in metrics:
-            if name != self.monitor and self.run.validation is None:
+            if name != self.monitor and self.run.data.val is None:
                 raise ValueError(
                     f"{type(self).__name__} watches {self.monitor!r}, but there is no validation data. "
                     f"Pass val=0.2 or val=(X_val, y_val) to fit, or use monitor={name!r}."
@@ -60,7 +60,7 @@ class Monitor(RunCallback):
                 )
             return False
         standing.has_been_logged = True
-        score = value * self._sign(self.run.setup.metrics)
+        score = value * self._sign(self.run.setup.objective.metrics)
         to_beat = standing.last_good_score if self.consecutive else standing.best_score
         if score < to_beat - self.min_delta:
             standing.last_good_score = score

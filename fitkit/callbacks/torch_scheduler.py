@@ -21,7 +21,7 @@ class TorchScheduler(RunCallback):
 
     def attach(self) -> None:
         self.run.steer("lr", "the scheduler")
-        if self.run.setup.options.scheduler == "one_cycle" and self.run.config.steps is None:
+        if self.run.setup.options.scheduler == "one_cycle" and self.run.feed.length is None:
             raise ValueError("scheduler='one_cycle' must know the length of an epoch. Pass steps_per_epoch.")
         settings, optimizer = self.run.setup.settings, self.model.optimizer
         self._own_keys = {key for group in optimizer.param_groups for key in group}
@@ -39,7 +39,7 @@ class TorchScheduler(RunCallback):
         parts = [self.scheduler, *private.inner_schedulers(self.scheduler)]
         self.is_per_step = interval == "step" or (not interval and any(isinstance(s, _PER_STEP) for s in parts))
         self.needs_loss = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
-        if self.needs_loss and (self.run.validation is None or self.scheduler.mode != "min"):
+        if self.needs_loss and (self.run.data.val is None or self.scheduler.mode != "min"):
             raise ValueError(
                 "torch's ReduceLROnPlateau is given val_loss, so it needs validation data and mode='min'. "
                 "To watch another value, use the callback fitkit.ReduceLROnPlateau(monitor=...)."
@@ -85,7 +85,7 @@ class TorchScheduler(RunCallback):
         options, config = self.run.setup.options, self.run.config
         if options.scheduler != "one_cycle":
             return options.scheduler(optimizer)
-        updates = config.epochs * math.ceil((config.steps or 0) / options.accumulate)
+        updates = config.epochs * math.ceil((self.run.feed.length or 0) / options.accumulate)
         peaks = [group["lr"] for group in optimizer.param_groups]
         return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=updates, cycle_momentum=False)
 

@@ -1,6 +1,5 @@
 """Validating and ending with an average of the weights."""
 
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch.optim import swa_utils
 from fitkit._utils import private
 from fitkit._utils.checks import number
 from fitkit._utils.snapshot import Snapshot, restore_snapshot, take_snapshot
-from fitkit.data.batch import Blank, count_rows
+from fitkit.data.batch import count_rows
 from fitkit.engine.callback import Logs, RunCallback, Stage
-from fitkit.engine.distributed import share_buffers
 
 
 class WeightAveraging(RunCallback):
@@ -39,7 +37,7 @@ class WeightAveraging(RunCallback):
     def attach(self) -> None:
         if sum(isinstance(callback, WeightAveraging) for callback in self.run.hooks.callbacks) > 1:
             raise ValueError("A fit can have only one WeightAveraging.")
-        if self.run.modes.batch_norms and self.run.config.is_one_shot:
+        if self._batch_norms() and not self.run.data.train.is_repeatable:
             raise ValueError(
                 "WeightAveraging reads the training data again to measure BatchNorm's statistics, which a "
                 "generator does not allow. Pass a Dataset, a DataLoader or a list."
@@ -71,7 +69,7 @@ class WeightAveraging(RunCallback):
         with torch.no_grad():
             private.copy_each(self._parameters, self._average)
         self._measure_batch_norms()
-        share_buffers(self.model.module, self.run.dist)
+        self.run.dist.share_buffers(self.model.module)
 
     def finish(self) -> None:
         # After an error inside an epoch the other processes may be gone, or the average not finite.
@@ -89,17 +87,20 @@ class WeightAveraging(RunCallback):
         self._average = [mean.to(self.model.device) for mean in state["average"]]
         self._steps, self._plain = state["steps"], state["plain"]
 
+    def _batch_norms(self) -> list[private.BatchNorm]:
+        return [layer for layer in self.model.module.modules() if isinstance(layer, private.BatchNorm)]
+
     @torch.no_grad()
     def _measure_batch_norms(self) -> None:
         """As `swa_utils.update_bn`, but for any form of batch, and leaving frozen layers alone."""
         run = self.run
-        layers: list[Any] = [run.modes.layers[name] for name in run.modes.batch_norms]
+        layers: list[Any] = self._batch_norms()
         momenta = {layer: layer.momentum for layer in layers if layer.training and layer.track_running_stats}
         if not momenta:
             return
         with run.rng.kept():
             try:
-                batches = (batch for batch in islice(run.config.train, run.config.steps) if type(batch) is not Blank)
+                batches = run.data.train.batches(run.config.steps_per_epoch)
                 rows = 0
                 for batch in batches:
                     rows += (size := count_rows(batch))

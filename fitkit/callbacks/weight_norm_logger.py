@@ -11,7 +11,7 @@ from fitkit._utils import private
 from fitkit._utils.checks import number, whole_number
 from fitkit._utils.names import select
 from fitkit.engine.callback import Logs, RunCallback, Stage
-from fitkit.optim.settings import weights_of
+from fitkit.optim.weight_rules import weights_of
 
 
 class WeightNormLogger(RunCallback):

@@ -20,10 +20,6 @@ class Batch(NamedTuple):
     weight: Any = None
 
 
-class Blank(Batch):
-    """A batch that must not count: its labels are all ignored, or another process scores its rows."""
-
-
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool = True) -> Any:
     """Rebuild `tree` with `function` applied to each leaf. With `lists=False`, a list is a leaf."""
     if isinstance(tree, Tensor | PackedSequence):

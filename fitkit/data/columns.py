@@ -2,31 +2,37 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fitkit._utils import private
 from fitkit._utils.names import abridged
 
 SCAN_BYTES = 8 << 20
 
 
+Rows: TypeAlias = Tensor | slice
+
+
 class Column:
     """Rows that come out as fresh tensors of one dtype."""
 
-    def __init__(self, values: Any, dtype: torch.dtype) -> None:
+    def __init__(self, values: Tensor | NDArray[Any], dtype: torch.dtype) -> None:
         self.values = _as_tensor_if_free(values)
         self.dtype = dtype
         self.shape = tuple(values.shape)
         self.row_bytes = max(1, math.prod(self.shape[1:]) * dtype.itemsize)
+        self.is_trainable = isinstance(values, Tensor) and values.requires_grad
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
-    def take(self, rows: Tensor | slice, *, copy: bool = True) -> Tensor:
+    def take(self, rows: Rows, *, copy: bool = True) -> Tensor:
         if not isinstance(self.values, Tensor):
             piece = self.values[rows if isinstance(rows, slice) else rows.cpu().numpy()]
             native = np.array(piece, dtype=piece.dtype.newbyteorder("="), order="C")
@@ -35,38 +41,52 @@ class Column:
             return self.values[rows].to(self.dtype, copy=copy, memory_format=torch.contiguous_format)
         return self.values.index_select(0, rows.to(self.values.device)).to(self.dtype)
 
-    def scan(self) -> Iterator[tuple[slice, Tensor]]:
-        """All rows in bounded pieces, which may share the user's memory: for reading only."""
-        for rows in pieces(len(self), self.row_bytes):
-            yield rows, self.take(rows, copy=False)
+    def take_into(self, tensor: Tensor, rows: Rows) -> None:
+        tensor.copy_(self.take(rows, copy=False), non_blocking=tensor.is_cuda)
 
-    def settle(self, device: torch.device) -> None:
-        """Convert once and keep the result on `device`."""
+    def scan(self, rows: Tensor | None = None) -> Iterator[tuple[Rows, Tensor]]:
+        """Some rows, or all, in bounded pieces that may share the user's memory: for reading only."""
+        for piece in pieces(len(self), self.row_bytes, rows):
+            yield piece, self.take(piece, copy=False).detach()
+
+    def converted(self, device: torch.device) -> "Column":
+        """This column as one tensor on `device`, from which rows are quickest to gather."""
         values = self.values
-        is_ready = isinstance(values, Tensor) and values.dtype == self.dtype and values.is_contiguous()
-        if not (is_ready and values.device == device):
-            settled = torch.empty(self.shape, dtype=self.dtype, device=device)
-            for rows, piece in self.scan():
-                settled[rows] = piece
-            self.values = settled
+        if (
+            isinstance(values, Tensor)
+            and (values.dtype, values.device) == (self.dtype, device)
+            and values.is_contiguous()
+        ):
+            return self
+        whole = torch.empty(self.shape, dtype=self.dtype, device=device)
+        for rows, piece in self.scan():
+            whole[rows] = piece
+        return Column(whole, self.dtype)
 
-    def check_finite(self, name: str, feature_names: list[str] | None) -> None:
-        for rows, piece in self.scan() if self.dtype.is_floating_point else ():
+    def check_finite(self, name: str, feature_names: list[str] | None, rows: Tensor | None = None) -> None:
+        for span, piece in self.scan(rows) if self.dtype.is_floating_point else ():
             # A sum is the cheapest pass that notices, and needs no memory.
             if math.isfinite(piece.sum()) or not len(places := (~piece.isfinite()).nonzero()):
                 continue
-            row, *rest = places[0].tolist()
+            place, *rest = places[0].tolist()
+            row = span.start + place if isinstance(span, slice) else int(span[place])
             column = repr(feature_names[rest[0]]) if feature_names and rest else ", ".join(map(str, rest))
             raise ValueError(
-                f"{name} must be finite as {self.dtype}, but has {piece[(row, *rest)].item()} at row "
-                f"{rows.start + row}{f', column {column}' if rest else ''} (counting from 0). Fill in or "
+                f"{name} must be finite as {self.dtype}, but has {piece[(place, *rest)].item()} at row "
+                f"{row}{f', column {column}' if rest else ''} (counting from 0). Fill in or "
                 "drop such values, or pass check_finite=False if the model expects them."
             )
 
 
-def pieces(rows: int, row_bytes: int) -> Iterator[slice]:
+def pieces(length: int, row_bytes: int, rows: Tensor | None = None) -> Iterable[Rows]:
+    """The given `rows`, or else all of an array of `length`, in pieces of a bounded size."""
     size = max(1, SCAN_BYTES // row_bytes)
-    return (slice(start, start + size) for start in range(0, rows, size))
+    return (slice(start, start + size) for start in range(0, length, size)) if rows is None else rows.split(size)
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    """Whether data is itself learnt, as latent codes are. A module's stored output only still has its graph."""
+    return tensor.requires_grad and private.base_of(tensor).is_leaf
 
 
 def is_pandas(value: Any) -> bool:
@@ -78,7 +98,7 @@ def numbers_of(name: str, raw: Any) -> Any:
     """`raw` as a tensor or a numeric NumPy array, sharing its memory where that is possible."""
     values: Any
     if isinstance(raw, Tensor):
-        values = raw.detach()
+        values = raw if is_trainable(raw) else raw.detach()
     elif is_pandas(raw):
         values = _numbers_of_pandas(name, raw)
     elif hasattr(raw, "toarray"):

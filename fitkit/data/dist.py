@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 
-from fitkit.data.batch import Batch, Blank, count_rows, map_tensors
+from fitkit.data.batch import Batch, count_rows, map_tensors
 
 T = TypeVar("T")
 
@@ -62,11 +62,17 @@ class DistContext:
             return slice(0, rows), batch_number % self.size == self.rank
         return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size), True
 
-    def share_of(self, batch: Batch, batch_number: int) -> Batch:
+    def share_of(self, batch: Batch, batch_number: int) -> tuple[Batch, bool]:
+        if self.size == 1:
+            return batch, True
         total = count_rows(batch)
-        rows, counts = self.share(total, batch_number)
-        part: Any = map_tensors(lambda leaf: leaf[rows] if leaf.shape[:1] == (total,) else leaf, batch)
-        return part if counts else Blank(*part)
+        rows, is_counted = self.share(total, batch_number)
+        return map_tensors(lambda leaf: leaf[rows] if leaf.shape[:1] == (total,) else leaf, batch), is_counted
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Give every process rank 0's BatchNorm statistics, so that all validate and keep one model."""
+        for buffer in module.buffers() if self.size > 1 else ():
+            distributed.broadcast(buffer, src=0)
 
 
 SINGLE_PROCESS = DistContext()

@@ -4,40 +4,54 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fitkit._utils.checks import whole_number
-from fitkit.data.arrays import ArraySource, Table, batch_sizes
+from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import Batch, as_batch, leaves, map_tensors
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.schema import InputSchema, is_nested_numbers
+from fitkit.data.source import Source
+from fitkit.data.table import Table
 
-Source = ArraySource | LoaderSource
 DEFAULT_BATCH_SIZE = 32
-_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-)
+BatchSize: TypeAlias = int | Literal["full"] | None
+
+
+class ArrayLike(Protocol):
+    """A tensor, a NumPy array, or a frame or series of any library."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Indexable(Protocol):
+    """A map-style data set, whether or not it subclasses `Dataset`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int, /) -> object: ...
+
+
+# A tuple such as `(X, y)`, a Batch, a dict, a list and a DataLoader are all iterables.
+Data: TypeAlias = ArrayLike | Dataset[Any] | Indexable | Iterable[object]
 
 
 @dataclass(frozen=True)
 class Batching:
     """How rows become batches."""
 
-    size: int | str | None = None
+    size: BatchSize = None
     shuffle: bool = False
     join_lone_row: bool = False
     dist: DistContext = SINGLE_PROCESS
-    fast: bool = True
 
     def __post_init__(self) -> None:
         if self.size is not None and self.size != "full":
@@ -65,8 +79,6 @@ def open_source(data: Any, schema: InputSchema, batching: Batching) -> Source:
         raise TypeError(
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
-    if batching.fast and _is_plain_loader(data) and (unwrapped := _unwrap(data.dataset)):  # type: ignore[attr-defined]
-        return _source_like(data, Table(unwrapped[0], schema), unwrapped[1], batching)
     return LoaderSource(data, schema, batching.dist, batching.join_lone_row)
 
 
@@ -109,12 +121,8 @@ def like_inputs(outputs: Any, inputs: Any) -> Any:
     return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
 
 
-def is_one_shot(data: Any) -> bool:
-    return isinstance(data, Iterator) and not isinstance(data, Dataset)
-
-
 def check_repeatable(name: str, data: Any) -> None:
-    if is_one_shot(data):
+    if isinstance(data, Iterator) and not isinstance(data, Dataset):
         remedy = ", or give steps_per_epoch if it is endless" if name == "train" else ""
         raise ValueError(
             f"{name} is read more than once, but a {type(data).__name__} is empty after one pass. "
@@ -134,60 +142,22 @@ def _loader_for(dataset: Any, batching: Batching) -> DataLoader[Any]:
     if rows == 0:
         raise ValueError("The data is empty: it has no rows.")
     shuffle = batching.shuffle and rows is not None
-    return DataLoader(dataset, batching.size_for(rows), shuffle=shuffle, collate_fn=_collate)
+    return DataLoader(dataset, batching.size_for(rows), shuffle=shuffle, collate_fn=collate)
 
 
-def _collate(items: list[Any]) -> Any:
+def collate(items: list[Any]) -> Any:
     if isinstance(items[0], Batch):  # default_collate cannot take its missing parts
         parts = zip(*items, strict=True)
         return Batch(*(None if part[0] is None else torch_data.default_collate(list(part)) for part in parts))
     return torch_data.default_collate(items)
 
 
-def _is_plain_loader(loader: Any) -> bool:
-    """Whether a loader does nothing but stack the rows that one of torch's own samplers picks."""
-    return (
-        type(loader) is DataLoader
-        and loader.collate_fn in (torch_data.default_collate, _collate)
-        and loader.batch_size is not None
-        and type(loader.sampler) in _SAMPLERS
-        and loader.worker_init_fn is None
-        and not loader.persistent_workers
-    )
-
-
-def _unwrap(dataset: Any) -> tuple[Batch, Tensor | None] | None:
-    """The tensors behind a TensorDataset or subsets of one, and the rows in use."""
-    if type(dataset) is TensorDataset:
-        is_dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in dataset.tensors)
-        return (as_batch(dataset.tensors), None) if is_dense else None
-    if type(dataset) is Subset and (inner := _unwrap(dataset.dataset)):
-        every_row = torch.arange(len(inner[0].x)) if inner[1] is None else inner[1]
-        return inner[0], every_row[torch.as_tensor(np.array(dataset.indices), dtype=torch.int64)]
-    return None
-
-
-def _source_like(loader: Any, table: Table, subset: Tensor | None, batching: Batching) -> ArraySource:
-    """A source with the batches that `loader` would give, from the same random numbers."""
-
-    def draw_order() -> Tensor | None:
-        _draw_seed(loader.generator)  # each iterator of a DataLoader draws one for its workers
-        if type(loader.sampler) is torch_data.SequentialSampler and len(loader.sampler) == len(loader.dataset):
-            return None
-        return torch.from_numpy(np.fromiter(loader.sampler, np.int64))
-
-    options = {"drop_last": loader.drop_last, "join_lone_row": batching.join_lone_row}
-    sizes = batch_sizes(len(loader.sampler), loader.batch_size, **options)
-    source = ArraySource(table, sizes, draw_order, subset, batching.dist)
-    source.generator = loader.generator or getattr(loader.sampler, "generator", None)
-    return source
-
-
 def _shuffled(rows: int) -> Tensor:
     """The order of DataLoader(shuffle=True), so that one seed gives both the same batches."""
-    _draw_seed()
-    return torch.randperm(rows, generator=torch.Generator().manual_seed(_draw_seed()))
+    draw_seed()
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(draw_seed()))
 
 
-def _draw_seed(generator: torch.Generator | None = None) -> int:
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """A seed, drawn as a DataLoader draws it."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))

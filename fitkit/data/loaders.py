@@ -7,124 +7,160 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from fitkit.data.batch import Batch, Blank, count_rows, target_of
+from fitkit.data.batch import Batch, count_rows, target_of
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.schema import InputSchema
+from fitkit.data.source import Source
+
+_LOADER_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
 
 
-class LoaderSource:
-    """Converts each batch as it comes."""
+class LoaderSource(Source):
+    """Converts each batch as it comes. The user's code may change the loader between passes."""
 
     def __init__(
         self,
-        batches: Iterable[Any],
+        iterable: Iterable[Any],
         schema: InputSchema,
         dist: DistContext = SINGLE_PROCESS,
         join_lone_row: bool = False,
     ) -> None:
-        self.schema, self.dist = schema, dist
-        self.rows: int | None = None
-        self.batch_size: int | None = getattr(batches, "batch_size", None)
-        self.generator: torch.Generator | None = None
-        self._sampler: _Rebatcher | None = None
-        self._may_share_memory = True
-        if isinstance(batches, DataLoader):
-            batches = self._adopt(batches, join_lone_row)
-        self.batches = batches
-        self.steps = length_of(batches)
+        self.iterable, self.schema, self.dist, self.join_lone_row = iterable, schema, dist, join_lone_row
+        self._rebatched: DataLoader[Any] | None = None
+        if dist.size > 1 and isinstance(iterable, DataLoader) and isinstance(iterable.sampler, DistributedSampler):
+            raise ValueError(
+                "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
+                "Use DataLoader(dataset, batch_size=..., shuffle=True) with the global batch size."
+            )
         if self.steps == 0:
             raise ValueError("The data is empty: it has no batches.")
-        if isinstance(batches, list):
-            self.rows = sum(self._check(batch) for batch in batches)
-
-    def __iter__(self) -> Iterator[Batch]:
-        batches = self._read() if self._sampler or self.dist.size == 1 else self._read_on_first_rank()
-        return batches if self.schema.device.type == "cpu" else map(self.schema.to_device, batches)
-
-    def labels(self) -> Iterator[Any]:
-        return (target_of(self.schema.batch(raw, copy=False)) for raw in self._original)
-
-    def _read(self) -> Iterator[Batch]:
-        for number, raw in enumerate(self.batches):
-            batch = self.schema.batch(raw, copy=self._may_share_memory)
-            yield Blank(*batch) if self._sampler and number in self._sampler.uncounted else batch
-
-    def _read_on_first_rank(self) -> Iterator[Batch]:
-        """Nothing says that an arbitrary iterable gives every rank the same rows, so one rank reads it."""
-        batches = iter(self.batches if self.dist.rank == 0 else ())
-        for number in count():
-            raw = self.dist.broadcast(next(batches, None))
-            if raw is None:
-                return
-            share = self.dist.share_of(self.schema.batch(raw, copy=True), number)
-            yield share if isinstance(share, Blank) else self.schema.batch(share, copy=False)
+        self._listed_rows = sum(map(self._check, iterable)) if isinstance(iterable, list) else None
 
     @property
-    def _original(self) -> Iterable[Any]:
-        return self._sampler.loader if self._sampler else self.batches
+    def rows(self) -> int | None:
+        loader = self._sampling_loader()
+        return self._listed_rows if loader is None else length_of(loader.dataset)
 
-    def _check(self, raw: Any) -> int:
+    @property
+    def steps(self) -> int | None:
+        length = length_of(self.iterable)
+        return length and length - self._ends_with_a_lone_row()
+
+    @property
+    def batch_size(self) -> int | None:
+        return getattr(self.iterable, "batch_size", None)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not isinstance(self.iterable, Iterator)
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        if not isinstance(self.iterable, DataLoader):
+            return None
+        sampler = getattr(self.iterable.batch_sampler, "sampler", self.iterable.sampler)
+        return self.iterable.generator or getattr(sampler, "generator", None)
+
+    def read(self) -> Iterator[tuple[Batch, bool]]:
+        loader = self._sampling_loader()
+        if loader is not None and type(loader) is DataLoader and (self.dist.size > 1 or self._ends_with_a_lone_row()):
+            return self._read_rebatched(loader)
+        if self.dist.size > 1:
+            return self._read_on_first_rank()
+        return map(self._convert, self.iterable)
+
+    def labels(self) -> Iterator[Any]:
+        return (target_of(self.schema.batch(raw, copy=False)) for raw in self.iterable)
+
+    def own_share(self, raw: object, number: int) -> tuple[Batch, bool]:
+        """This process's rows of batch `number` of a pass, and whether they count."""
+        share, is_counted = self.dist.share_of(self.schema.batch(raw, copy=True), number)
+        is_counted = self._has_labels(share) and is_counted
+        return self.schema.to_device(share), is_counted
+
+    def _convert(self, raw: object) -> tuple[Batch, bool]:
+        is_fresh = (
+            isinstance(self.iterable, DataLoader) and self.iterable.collate_fn is torch.utils.data.default_collate
+        )
+        batch = self.schema.batch(raw, copy=not is_fresh)
+        is_counted = self._has_labels(batch)
+        return self.schema.to_device(batch), is_counted
+
+    def _has_labels(self, batch: Batch) -> bool:
+        ignored = self.schema.ignored_rows(batch)
+        return ignored is None or not ignored.all()
+
+    def _read_rebatched(self, loader: DataLoader[Any]) -> Iterator[tuple[Batch, bool]]:
+        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+        # Persistent workers live in their loader, and see no later change to its data set or options either.
+        if self._rebatched is None or not loader.persistent_workers:
+            self._rebatched = DataLoader(loader.dataset, batch_sampler=_Rebatcher(loader, self.dist), **options)
+        sampler = self._rebatched.batch_sampler
+        assert isinstance(sampler, _Rebatcher)
+        sampler.joins_last_row = self._ends_with_a_lone_row()
+        for number, raw in enumerate(self._rebatched):
+            batch, is_counted = self._convert(raw)
+            yield batch, is_counted and number not in sampler.uncounted
+
+    def _read_on_first_rank(self) -> Iterator[tuple[Batch, bool]]:
+        """Nothing says that an arbitrary iterable gives every rank the same rows, so one rank reads it."""
+        batches = iter(self.iterable if self.dist.rank == 0 else ())
+        for number in count():
+            if (raw := self.dist.broadcast(next(batches, None))) is None:
+                return
+            yield self.own_share(raw, number)
+
+    def _check(self, raw: object) -> int:
         """A list is at hand, so its faults can be found before the first update."""
         batch = self.schema.batch(raw, copy=False)
+        self.schema.ignored_rows(batch)
         if self.schema.check_finite and all(isinstance(part, torch.Tensor | None) for part in batch):
             for name, part in batch._asdict().items():
                 if part is not None and part.ndim:
                     self.schema.column(name, part).check_finite(f"{name} of a batch", None)
         return count_rows(batch)
 
-    def _adopt(self, loader: DataLoader[Any], join_lone_row: bool) -> DataLoader[Any]:
-        self.generator = loader.generator or getattr(loader.sampler, "generator", None)
-        self._may_share_memory = loader.collate_fn is not torch.utils.data.default_collate
-        if self.dist.size > 1 and isinstance(loader.sampler, DistributedSampler):
-            raise ValueError(
-                "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
-                "Use DataLoader(dataset, batch_size=..., shuffle=True) with the global batch size."
-            )
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            return loader
-        self.rows = length_of(loader.dataset)
-        sampler = loader.batch_sampler
-        ends_alone = (
-            join_lone_row
-            and type(sampler) is BatchSampler
-            and not sampler.drop_last
-            and (rows := length_of(sampler.sampler) or 0) > sampler.batch_size
-            and rows % sampler.batch_size == 1
-        )
-        if type(loader) is not DataLoader or not (ends_alone or self.dist.size > 1):
-            return loader
-        self._sampler = _Rebatcher(loader, self.dist, ends_alone)
-        kept = (
-            *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
-            *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
-        )
-        options = {name: getattr(loader, name) for name in kept}
-        return DataLoader(loader.dataset, batch_sampler=self._sampler, **options)
+    def _sampling_loader(self) -> DataLoader[Any] | None:
+        """The iterable, if it is a DataLoader that picks rows by their indexes."""
+        loader = self.iterable
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            return None
+        return None if loader.batch_sampler is None else loader
+
+    def _ends_with_a_lone_row(self) -> bool:
+        """Whether the last batch would be one row, which BatchNorm cannot take."""
+        loader = self._sampling_loader() if self.join_lone_row else None
+        if loader is None or type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler:
+            return False
+        batches = loader.batch_sampler
+        rows = length_of(batches.sampler) or 0
+        return not batches.drop_last and rows > batches.batch_size and rows % batches.batch_size == 1
 
 
 class _Rebatcher:
     """A loader's own batches of indexes, with a lone last row joined on and only this rank's share."""
 
-    def __init__(self, loader: DataLoader[Any], dist: DistContext, ends_alone: bool) -> None:
-        self.loader, self.dist, self.ends_alone = loader, dist, ends_alone
+    def __init__(self, loader: DataLoader[Any], dist: DistContext) -> None:
+        self.loader, self.dist = loader, dist
+        self.joins_last_row = False
         self.uncounted: set[int] = set()
-
-    def __len__(self) -> int:
-        return len(self.loader) - self.ends_alone
 
     def __iter__(self) -> Iterator[list[int]]:
         batches = self.dist.broadcast([list(rows) for rows in self.loader.batch_sampler or ()])
-        if self.ends_alone:
+        if self.joins_last_row:
             batches[-2:] = [batches[-2] + batches[-1]]
         self.uncounted = set()
         for number, rows in enumerate(batches):
-            share, counts = self.dist.share(len(rows), number)
-            if not counts:
+            share, is_counted = self.dist.share(len(rows), number)
+            if not is_counted:
                 self.uncounted.add(number)
             yield rows[share]
 
 
-def length_of(items: Any) -> int | None:
+def length_of(items: object) -> int | None:
     try:
         return len(items) if isinstance(items, Sized) else None
     except TypeError:  # a DataLoader over a stream has __len__, but no length

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fitkit._utils.layers import first_width
-from fitkit.data.batch import Batch, Blank, as_batch, count_rows, map_leaves, named_leaves, target_of
+from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, target_of
 from fitkit.data.columns import Column, in_known_order, is_pandas, numbers_of
 
 NO_TARGETS = (
@@ -37,19 +37,19 @@ class InputSchema:
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
 
-    def columns(self, data: Batch) -> dict[str, Column]:
-        """Every array of `data`, checked, by name."""
+    def columns(self, data: Batch, rows: Tensor | None = None) -> dict[str, Column]:
+        """Every array of `data` by name, checked in the `rows` that will be read."""
         self._check_targets_present(data)
         raw = named_leaves(data)
         columns = {name: self.column(name, values) for name, values in raw.items()}
         check_rows_pair_up({name: raw[name] if is_pandas(raw[name]) else columns[name] for name in raw})
         if self.check_finite:
             for name, column in columns.items():
-                column.check_finite(name, self.feature_names.get(name) if is_pandas(raw[name]) else None)
+                column.check_finite(name, self.feature_names.get(name) if is_pandas(raw[name]) else None, rows)
         return columns
 
     def batch(self, raw: Any, *, copy: bool) -> Batch:
-        """One batch of a loader or a list, on the device."""
+        """One batch of a loader or a list, converted."""
         x, y, weight = as_batch(tuple(raw) if isinstance(raw, list) else raw)
         y = _as_tuple_if_collated(y, None)
         x = _as_tuple_if_collated(x, y)
@@ -57,9 +57,6 @@ class InputSchema:
         if batch.weight is not None and batch.weight.shape[1:] == (1,):
             batch = batch._replace(weight=batch.weight[:, 0])
         self._check_targets_present(batch)
-        blank = self.blank_rows(batch)
-        if blank is not None and blank.all():
-            batch = Blank(*batch)
         return batch
 
     def to_device(self, batch: Batch) -> Batch:
@@ -68,9 +65,9 @@ class InputSchema:
                 return leaf.to(self.device, non_blocking=self.device.type == "cuda")
             return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
-        return map_leaves(move, batch)  # type: ignore[no-any-return]
+        return batch if self.device.type == "cpu" else map_leaves(move, batch)
 
-    def blank_rows(self, batch: Batch) -> Tensor | None:
+    def ignored_rows(self, batch: Batch) -> Tensor | None:
         """Check targets and weights, and flag the rows with only ignored labels. `None` if there are none."""
         if (weight := batch.weight) is not None:
             if not isinstance(weight, Tensor) or weight.shape != (count_rows(batch),):

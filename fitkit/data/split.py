@@ -10,8 +10,8 @@ from torch import Tensor
 from fitkit._utils.checks import number, one_of, whole_number
 from fitkit.data.batch import Batch, as_batch, map_leaves, named_leaves, target_of
 from fitkit.data.columns import is_pandas
+from fitkit.data.forms import is_arrays
 from fitkit.data.schema import check_rows_pair_up
-from fitkit.data.sources import is_arrays
 
 Rows = NDArray[np.int64]
 

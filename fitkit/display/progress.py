@@ -63,7 +63,7 @@ class Progress(RunCallback):
 
     def _redraw(self) -> None:
         assert self._screen is not None
-        place = self.run.epoch + 1, self.run.batch, self.run.config.steps
+        place = self.run.epoch + 1, self.run.batch, self.run.feed.length
         is_running = self._shows_bar and self.run.epoch < self.run.config.epochs
         self._screen.draw(self._waiting, place if is_running else None)
         self._waiting, self._next_redraw = [], time.monotonic() + REDRAW_SECONDS
@@ -82,7 +82,7 @@ class Progress(RunCallback):
         line = f"Training for {count_of(config.epochs, 'epoch')} on {run.setup.device}"
         if run.dist.size > 1:
             line += f" with {run.dist.size} processes"
-        sizes = [(config.train.rows, "training"), (config.val and config.val.rows, "validation")]
+        sizes = [(run.data.train.rows, "training"), (run.data.val and run.data.val.rows, "validation")]
         if counts := [count_of(rows, f"{part} row") for rows, part in sizes if rows]:
             line += f": {', '.join(counts)}"
         if run.storage.resume:
@@ -92,7 +92,7 @@ class Progress(RunCallback):
             line += f". Continuing from {count_of(run.setup.epochs_trained, 'earlier epoch')}"
         if run.modes.frozen:
             line += f". BatchNorm in eval mode stays frozen: {abridged(run.modes.frozen, 3)}"
-        if remark := doubled_activation(run.setup.module, run.setup.loss.function):
+        if remark := doubled_activation(run.setup.module, run.setup.objective.loss.function):
             line += f". {remark}"
         return line + "."
 

@@ -99,7 +99,6 @@ class CallbackList:
         unique = {id(callback): callback for callback in _flatten(callbacks)}
         self.callbacks = sorted(unique.values(), key=_stage)
         self.built_in = [callback for callback in self.callbacks if isinstance(callback, RunCallback)]
-        self.only_watch = all(_stage(each) >= Stage.OUTPUT and _is_ours(each) for each in self.callbacks)
         self.epoch_begin = self.of("on_epoch_begin")
         self.batch_begin, self.batch_end = self.of("on_train_batch_begin"), self.of("on_train_batch_end")
         self.after_update, self.before_validation = self.of("after_update"), self.of("before_validation")
@@ -127,10 +126,6 @@ class CallbackList:
 
 def _stage(callback: Callback) -> Stage:
     return callback.stage if isinstance(callback, RunCallback) else Stage.USER
-
-
-def _is_ours(callback: Callback) -> bool:
-    return type(callback).__module__.startswith("fitkit.")
 
 
 def _flatten(callbacks: Any) -> Iterator[Callback]:

@@ -4,11 +4,11 @@ import atexit
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import distributed, nn
 
+from fitkit._utils.module_index import ModuleIndex
 from fitkit.data.batch import Batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.engine.setup import TrainSetup
@@ -39,40 +39,39 @@ def is_first_rank() -> bool:
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-def share_buffers(module: nn.Module, dist: DistContext) -> None:
-    """Give every process rank 0's BatchNorm statistics, so that all validate and keep one model."""
-    for buffer in module.buffers() if dist.size > 1 else ():
-        distributed.broadcast(buffer, src=0)
-
-
-class SharedGradients:
+class DataParallel:
     """Computes the loss through DistributedDataParallel, which then averages the gradients."""
 
-    def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result], parameters: list[nn.Parameter]):
-        if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
+    def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
+        if any(map(nn.parameter.is_lazy, setup.module.parameters())):
             raise ValueError("Lazy layers cannot be shared among processes. Call the module on one batch first.")
-        self.whole = _Whole(setup, compute)
-        self.parameters = parameters
-        self._trainable: list[bool] = []
-        self.refresh()
+        self._whole = _ModuleAndLoss(setup, compute)
+        self._index = ModuleIndex(self._whole)
+        self._wrap()
 
     def __call__(self, batch: Batch) -> Result:
         return dict(self._wrapped(batch))
 
-    def refresh(self) -> None:
-        trainable = [parameter.requires_grad for parameter in self.parameters]
-        if trainable != self._trainable:  # DistributedDataParallel fixes this set when it is built
-            self._trainable = trainable
-            self._wrapped = nn.parallel.DistributedDataParallel(self.whole, find_unused_parameters=True)
+    def syncing(self, is_last: bool) -> AbstractContextManager[None]:
+        """The context of one forward and backward pass. Only the last of an update averages the gradients."""
+        if list(map(id, self._trainable())) != list(map(id, self._wrapped_for)):
+            self._wrap()  # DistributedDataParallel fixes the trainable parameters when it is built
+        return nullcontext() if is_last else self._wrapped.no_sync()
 
-    def syncing(self, closes: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if closes else self._wrapped.no_sync()
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
+
+    def _wrap(self) -> None:
+        self._wrapped_for = self._trainable()
+        self._wrapped = nn.parallel.DistributedDataParallel(self._whole, find_unused_parameters=True)
 
 
-class _Whole(nn.Module):
+class _ModuleAndLoss(nn.Module):
+    """All that has parameters, as the one module that DistributedDataParallel needs."""
+
     def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
         super().__init__()
-        self.module, self.loss, self.compute = setup.module, setup.loss.function, compute
+        self.module, self.loss, self.compute = setup.module, setup.objective.loss.function, compute
         # Any module may leave parameters unused, and torch warns when it looks for them and finds none.
         self.never_used = nn.Parameter(torch.zeros(1, device=setup.device))
 

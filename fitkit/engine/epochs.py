@@ -1,37 +1,37 @@
-"""The training batches of each epoch, and the place that a resumed run returns to."""
+"""The training batches of each epoch, and the place that a resumed fit returns to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 
 from fitkit._utils.rng import RNGState, derive_seed
-from fitkit.data.batch import Batch, Blank
-from fitkit.data.dist import DistContext
-from fitkit.data.sources import Source
-from fitkit.objectives.losses import Count, Loss
+from fitkit._utils.types import StateDict
+from fitkit.data.batch import Batch
+from fitkit.data.source import Source
 
-# A batch, its share of the gradient, and whether it opens and closes an update.
-MicroBatch = tuple[Batch, Count | None, bool, bool]
-_FINISHED: Iterator[Batch] = iter(())
+_FINISHED: Iterator[tuple[Batch, bool]] = iter(())
 
 
 class EpochIterator:
-    """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on."""
+    """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on.
 
-    def __init__(self, source: Source, steps_per_epoch: int | None, rng: RNGState, seed: int | None):
-        self.source, self.steps_per_epoch, self.rng, self.seed = source, steps_per_epoch, rng, seed
-        self.is_resumable = False
+    Attributes:
+        length: The number of batches in an epoch, if it is known.
+    """
+
+    def __init__(self, source: Source, steps_per_epoch: int | None, device: torch.device, seed: int | None) -> None:
+        self.source, self.steps_per_epoch, self.device, self.seed = source, steps_per_epoch, device, seed
+        self.length = steps_per_epoch or source.steps
         self._passes = self._taken_in_pass = self._taken_in_epoch = 0
-        self._pass: Iterator[Batch] | None = None
-        self._generators_at_pass_start: dict[str, Any] | None = None
+        self._pass: Iterator[tuple[Batch, bool]] | None = None
+        self._rng_at_pass_start: StateDict | None = None
 
-    def epoch(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[tuple[Batch, bool]]:
+        """The rest of the present epoch, as `Source.read` gives batches."""
         while self._taken_in_epoch != self.steps_per_epoch:
             batches = self._pass or self._begin_pass()
-            left = self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch
-            for batch in islice(batches, left):
+            for batch in islice(batches, self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch):
                 self._taken_in_pass += 1
                 self._taken_in_epoch += 1
                 yield batch
@@ -52,58 +52,31 @@ class EpochIterator:
         if self.steps_per_epoch is None:
             self._pass = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         counts = self._passes, self._taken_in_pass, self._taken_in_epoch
-        start = self._generators_at_pass_start if self._pass else None
+        start = self._rng_at_pass_start if self._pass else None
         return {"counts": counts, "pass_start": start, "is_finished": self._pass is _FINISHED}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Reads the open pass again up to the saved place, which is exact for any repeatable source."""
-        self._generators_at_pass_start = state["pass_start"]
+        self._rng_at_pass_start = state["pass_start"]
         if state["is_finished"]:
             self._pass = _FINISHED
         elif state["pass_start"]:
-            self.rng.load_state_dict(state["pass_start"])
-            self._pass = iter(self.source)
+            self._rng().load_state_dict(state["pass_start"])
+            self._pass = self.source.read()
             for _ in islice(self._pass, state["counts"][1]):
                 pass
         self._passes, self._taken_in_pass, self._taken_in_epoch = state["counts"]
 
-    def _begin_pass(self) -> Iterator[Batch]:
+    def _begin_pass(self) -> Iterator[tuple[Batch, bool]]:
         self._passes, self._taken_in_pass = self._passes + 1, 0
+        self.length = self.steps_per_epoch or self.source.steps  # a callback may have changed a loader's rows
         if self.seed is not None:  # so that the order does not depend on how much dropout has drawn
             torch.default_generator.manual_seed(derive_seed(self.seed, self._passes))
-        if self.is_resumable:
-            self._generators_at_pass_start = self.rng.state_dict()
-        self._pass = iter(self.source)
+        self._rng_at_pass_start = self._rng().state_dict()
+        self._pass = self.source.read()
         return self._pass
 
-
-def augmented(batches: Iterator[Batch], augment: Callable[[Batch], Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        changed = augment(batch)
-        if not isinstance(changed, Batch):
-            raise TypeError(
-                f"augment must return a Batch, as batch._replace(x=...) does; got a {type(changed).__name__}."
-            )
-        if batch.weight is not None and changed.weight is None:
-            raise ValueError("augment dropped the row weights. Pass them on: Batch(x, y, batch.weight).")
-        yield Blank(*changed) if type(batch) is Blank else changed
-
-
-def in_updates(batches: Iterator[Batch], accumulate: int, loss: Loss, dist: DistContext) -> Iterator[MicroBatch]:
-    """Shares that make several batches, on several processes, give the gradient of one large batch."""
-    if dist.size == 1:
-        batches = (batch for batch in batches if type(batch) is not Blank)
-    else:
-        batches = (batch for batch in batches if dist.sum(type(batch) is not Blank))
-    if accumulate == dist.size == 1:
-        yield from ((batch, None, True, True) for batch in batches)
-        return
-    while window := list(islice(batches, accumulate)):
-        counts = [0 if type(batch) is Blank else loss.count(batch) for batch in window]
-        total = dist.sum(sum(counts))
-        for place, (batch, count) in enumerate(zip(window, counts, strict=True), start=1):
-            share = float(type(batch) is not Blank) if loss.reduction == "sum" else count / (total + 1e-30)
-            # DistributedDataParallel averages over the processes, where shares must add up.
-            yield batch, share * dist.size, place == 1, place == len(window)
+    def _rng(self) -> RNGState:
+        return RNGState(self.device, self.source.generator, self.source.draws_only_from_torch)

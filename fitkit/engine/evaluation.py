@@ -1,100 +1,91 @@
-"""The one evaluation pass."""
+"""Running the module over a data set without training it."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from fitkit._utils.rng import RNGState
-from fitkit.accel.merging import merged_if_safe
-from fitkit.accel.purity import PureCode, inspect_code
-from fitkit.accel.trace_cache import TraceCache
-from fitkit.accel.watch import UserCodeWatch
-from fitkit.data.arrays import ArraySource
-from fitkit.data.batch import Batch, Blank
+from fitkit._utils.types import do_nothing
+from fitkit.data.batch import Batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
-from fitkit.data.sources import Source
-from fitkit.engine.accumulator import MetricAccumulator
+from fitkit.data.fit_data import FitData
+from fitkit.data.source import Source
+from fitkit.engine.config import FitConfig
 from fitkit.engine.modes import Modes
 from fitkit.engine.setup import TrainSetup
+from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.forward import explaining_misfit
 
-# In a single pass with fewer of both, looking for shortcuts costs more than they save.
-FEWEST_BATCHES = 16
-FEWEST_ROWS = 512
+T = TypeVar("T")
+Compute = Callable[[Batch], Any]
 
 
-class Evaluator:
-    """The loss and metrics of one source, as often as asked."""
+class InferencePass(ABC, Generic[T]):
+    """One pass over a source in eval mode, as often as it is called.
+
+    With `rng`, the random generators are put back afterwards, so that a pass does not change a fit.
+    """
+
+    def __init__(self, source: Source, compute: Compute, modes: Modes, rng: RNGState | None) -> None:
+        self.source, self.compute, self.modes, self.rng = source, compute, modes, rng
+
+    def __call__(self) -> T:
+        with self.modes.evaluating(), torch.no_grad(), self.rng.kept() if self.rng else nullcontext():
+            return self.run(self.source, self.compute)
+
+    @abstractmethod
+    def run(self, source: Source, compute: Compute) -> T:
+        """The pass itself, once the modes are set."""
+
+
+class Evaluator(InferencePass[dict[str, float]]):
+    """The loss and metrics of a source, or of its first `limit` batches."""
 
     def __init__(
         self,
         setup: TrainSetup,
         source: Source,
-        modes: Modes,
+        rng: RNGState | None,
         dist: DistContext = SINGLE_PROCESS,
-        *,
-        repeats: bool = False,
         with_metrics: bool = True,
-        most_batches: int | None = None,
+        limit: int | None = None,
+        before_user_code: Callable[[], None] = do_nothing,
     ) -> None:
-        self.source, self.modes, self.most_batches = source, modes, most_batches
-        self.accumulator = MetricAccumulator(setup, dist, with_metrics)
-        self.device = setup.device
-        is_worthwhile = repeats or is_long(source)
-        self._watch, self._version = UserCodeWatch(), 0
-        self.cache = TraceCache(setup.compute, partial(inspect_loss, setup, is_worthwhile), self._watch, setup.device)
-        self._forward = partial(setup.options.forward, setup.module, setup.device)
-        # Only torch's own losses are known to give the same mean at any batch size.
-        self._may_merge = setup.loss.is_torch and most_batches in (None, source.steps)
-        self._batches, self._repeats = source, repeats
+        super().__init__(source, setup.compute, Modes(setup.module, before_user_code), rng)
+        self.setup, self.with_metrics, self.limit = setup, with_metrics, limit
+        self.accumulator = MetricAccumulator(setup.objective, setup.device, dist, before_user_code, with_metrics)
 
-    def __call__(self, *, keep_rng: bool = True, is_undisturbed: bool = False) -> dict[str, float]:
-        with self.modes.evaluating(), torch.no_grad():
-            if not is_undisturbed:
-                self._watch.before_user_code()
-            is_pure = self.cache.is_pure()
-            if self._version != self.cache.version:
-                self._version = self.cache.version
-                is_safe = is_pure and self._may_merge
-                self._batches = (
-                    merged_if_safe(self.source, self._forward, self.modes.module) if is_safe else self.source
-                )
-                self.cache.expect(None if self._repeats else self._batches.steps)
-            torch_only = is_pure and isinstance(self.source, ArraySource)
-            rng = RNGState(self.device, self.source.generator, torch_only)
-            state = rng.state_dict() if keep_rng else None
-            try:
-                self.accumulator.reset()
-                for batch, result in results_of(partial(through, self.cache), islice(self._batches, self.most_batches)):
-                    self.accumulator.add(result, batch)
-                return self.accumulator.means()
-            finally:
-                if state:
-                    rng.load_state_dict(state)
+    def run(self, source: Source, compute: Compute) -> dict[str, float]:
+        self.accumulator.reset()
+        for batch, result in results_of(compute, source.batches(self.limit)):
+            self.accumulator.add(result, batch)
+        means = self.accumulator.means()
+        return means if self.with_metrics else {"loss": means["loss"]}
 
 
-def inspect_loss(setup: TrainSetup, allowed: bool, trained: list[Any] | None = None) -> PureCode | None:
-    if not (allowed and setup.options.fast and setup.own_compute_loss is None):
-        return None
-    return inspect_code(setup.module, setup.loss.function, (vars(setup.loss), setup.settings.rules), trained)
+def evaluators_for(
+    setup: TrainSetup, config: FitConfig, data: FitData, before_user_code: Callable[[], None]
+) -> dict[str, Evaluator]:
+    """The passes of a fit's validation, under the prefix of the names that each logs."""
+
+    def evaluator(source: Source, with_metrics: bool, limit: int | None) -> Evaluator:
+        rng = RNGState(setup.device, source.generator)
+        return Evaluator(setup, source, rng, data.dist, with_metrics, limit, before_user_code)
+
+    passes = {"train_eval_": evaluator(data.train, False, config.steps_per_epoch)} if config.eval_train else {}
+    return passes | ({"val_": evaluator(data.val, True, None)} if data.val else {})
 
 
-def through(cache: TraceCache, batch: Batch) -> Any:
-    return cache(batch) if cache.accepts(batch) else cache.function(batch)
-
-
-def results_of(compute: Callable[[Batch], Any], batches: Iterator[Batch]) -> Iterator[tuple[Batch, Any]]:
-    batches = (batch for batch in batches if type(batch) is not Blank)
-    for batch in islice(batches, 1):
+def results_of(compute: Compute, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any]]:
+    """Each batch with its result. A first batch that does not fit the module is described in the error."""
+    remaining = iter(batches)
+    for batch in islice(remaining, 1):
         with explaining_misfit(batch):
             result = compute(batch)
         yield batch, result
-    for batch in batches:
+    for batch in remaining:
         yield batch, compute(batch)
-
-
-def is_long(source: Source) -> bool:
-    return source.steps is None or source.steps >= FEWEST_BATCHES or (source.rows or 0) >= FEWEST_ROWS

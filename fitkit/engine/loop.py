@@ -2,26 +2,28 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from fitkit._utils.rng import RNGState, derive_seed
-from fitkit._utils.snapshot import FiniteGuard
-from fitkit.data.batch import Blank
-from fitkit.engine.accumulator import MetricAccumulator
+from fitkit.data.batch import Batch
+from fitkit.data.fit_data import FitData
+from fitkit.engine.accumulation import Accumulation, MicroBatch
 from fitkit.engine.callback import CallbackList, Logs
 from fitkit.engine.config import FitConfig
-from fitkit.engine.distributed import share_buffers
-from fitkit.engine.epochs import EpochIterator, MicroBatch, augmented, in_updates
-from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.divergence import FiniteGuard
+from fitkit.engine.epochs import EpochIterator
 from fitkit.engine.modes import Modes
 from fitkit.engine.notes import Notes, Storage
 from fitkit.engine.setup import TrainSetup
 from fitkit.engine.step import Step
 from fitkit.history import History, plain
+from fitkit.objectives.accumulator import MetricAccumulator
+from fitkit.objectives.class_weights import ClassWeights
 from fitkit.objectives.forward import Result, explaining_misfit
 from fitkit.optim.optimizers import reset_optimizer
 
@@ -29,25 +31,31 @@ from fitkit.optim.optimizers import reset_optimizer
 class FitLoop:
     """One fit. `model` is only handed to callbacks, and told the epoch and History."""
 
-    def __init__(self, model: Any, setup: TrainSetup, config: FitConfig, hooks: CallbackList) -> None:
-        self.model, self.setup, self.config, self.hooks = model, setup, config, hooks
-        self.dist = config.dist
+    def __init__(
+        self,
+        model: Any,
+        setup: TrainSetup,
+        config: FitConfig,
+        data: FitData,
+        hooks: CallbackList,
+        step: Step,
+        evaluators: Mapping[str, Callable[[], dict[str, float]]],
+    ) -> None:
+        self.model, self.setup, self.config, self.data, self.hooks = model, setup, config, data, hooks
+        self.step, self.evaluators, self.dist = step, evaluators, data.dist
         self.history = History()
-        self.modes = Modes(setup.module)
-        self.rng = RNGState(setup.device, config.train.generator)
+        self.modes = Modes(setup.module, step.before_user_code)
+        self.rng = RNGState(setup.device, data.train.generator)
         self.seed = self._seed_for_rank()
-        self.feed = EpochIterator(config.train, config.steps_per_epoch, self.rng, self.seed)
-        self.step = Step(setup, self.dist)
-        self.accumulator = MetricAccumulator(setup, self.dist)
+        self.feed = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed)
+        self.accumulation = Accumulation(setup, self.dist, step.before_user_code)
+        self.accumulator = MetricAccumulator(setup.objective, setup.device, self.dist, step.before_user_code)
         self.guard = FiniteGuard(setup.module)
-        self.validation = self._evaluation(config.val) if config.val else None
-        self.train_evaluation = None
-        if config.eval_train:
-            self.train_evaluation = self._evaluation(config.train, with_metrics=False, most_batches=config.steps)
+        self.class_weights = None
+        if config.class_weight is not None:
+            self.class_weights = ClassWeights(config.class_weight, data, setup.objective.loss.output_spec)
 
-        # With no code of the user's between the epochs, nothing needs to be checked for changes.
-        self._is_left_alone = hooks.only_watch and config.reads_only_arrays and setup.calls_only_the_module
-
+        self.updates = 0
         self.epoch = 0  # completed epochs
         self.batch = 0  # completed batches of the epoch under way
         self.logs: Logs = {}
@@ -81,95 +89,84 @@ class FitLoop:
         self.model.history, self.model.epoch, self.model.stop_training = self.history, 0, False
         self.history.start(self.setup.settings.current())
         self.modes.train()
-        _call(self.hooks.of("on_train_begin"), {})
+        self._call(self.hooks.of("on_train_begin"), {})
         if self.storage.resume:
             self.storage.resume(self)
-        _call(self.hooks.of("started"))
+        self._call(self.hooks.of("started"))
 
     def _epoch(self, epoch: int) -> None:
         hooks = self.hooks
         self.model.epoch = epoch
-        is_undisturbed = self._is_left_alone and self.step.is_pure
         if not self.batch:  # otherwise a resume has landed inside this epoch
             self.accumulator.reset()
             self.logs = {}
-            if not is_undisturbed:
-                self.modes.train()
-                _call(hooks.epoch_begin, epoch, self.logs)
-                self.epoch_settings = self.setup.settings.current()
-        if not is_undisturbed:
-            self.step.refresh()
-        self.guard.save(self.modes.layers.values(), is_undisturbed)
+            self.modes.train()
+            self._call(hooks.epoch_begin, epoch, self.logs)
+            self.epoch_settings = self.setup.settings.current()
+        self.guard.save()
 
-        with self.step.threads_for(self.config.train):
-            self._train()
-            logs = self._training_logs(epoch)
-            share_buffers(self.setup.module, self.dist)
-            _call(hooks.before_validation)
-            if self.config.validates(epoch):
-                logs |= self._validation_logs(is_undisturbed)
+        self._train()
+        logs = self._training_logs(epoch)
+        self.dist.share_buffers(self.setup.module)
+        self._call(hooks.before_validation)
+        if self.config.validates(epoch):
+            for prefix, evaluate in self.evaluators.items():
+                logs |= {prefix + name: value for name, value in evaluate().items()}
 
-        _call(hooks.loggers, epoch, logs)
+        self._call(hooks.loggers, epoch, logs)
         if self.dist.size > 1:
             logs = self.dist.broadcast({name: plain(name, value) for name, value in logs.items()})
             self._agree_on_stopping()
-        _call(hooks.monitors, epoch, logs)
+        self._call(hooks.monitors, epoch, logs)
         self.history.append(logs, self.epoch_settings)
         self.epoch, self.batch = epoch, 0
         self.setup.epochs_trained += 1
         self.history.stop_reason = self._reason_to_stop()
-        _call(hooks.outputs, epoch, logs)
+        self._call(hooks.outputs, epoch, logs)
 
     def _train(self) -> None:
         step, accumulator, hooks = self.step, self.accumulator, self.hooks
         has_batch_hooks = bool(hooks.batch_begin or hooks.batch_end)
-        for batch, share, opens, closes in self._parts():
+        batches: Iterable[tuple[Batch, bool]] = self.feed
+        if weigh := self.class_weights:
+            batches = ((weigh(batch), is_counted) for batch, is_counted in batches)
+        for micro in self.accumulation(batches):
             if has_batch_hooks:
                 batch_logs: Logs = {}
-                _call(hooks.batch_begin, self.batch + 1, batch_logs)
-                step.refresh()
-            if step.updates or self.batch:
-                result = step.gradients(batch, share, opens, closes)
-            else:
-                result = self._first_gradients(batch, share, opens, closes)
-            if closes:
-                step.update(batch, result)
-            if type(batch) is not Blank:
-                accumulator.add(result, batch)
+                self._call(hooks.batch_begin, self.batch + 1, batch_logs)
+            result = self._backward(micro) if self.updates or self.batch else self._first_backward(micro)
+            if micro.is_last:
+                step.update(result, partial(self._backward, micro))
+                self.updates += 1
+            if micro.is_counted:
+                accumulator.add(result, micro.batch)
             self.batch += 1
             if has_batch_hooks:
                 self._end_batch(result, batch_logs)
-            if closes:
-                for hook in hooks.after_update:
-                    hook()
+            if micro.is_last:
+                self._call(hooks.after_update)
                 if has_batch_hooks and self.model.stop_training:
                     break
         self.feed.end_epoch()
-        if not self._is_left_alone:
-            step.hand_over_gradients()
 
-    def _parts(self) -> Iterator[MicroBatch]:
-        batches, options = self.feed.epoch(), self.setup.options
-        if self.config.class_weights:
-            batches = map(self.config.class_weights, batches)
-        if options.augment:
-            batches = augmented(batches, options.augment)
-        return in_updates(batches, options.accumulate, self.setup.loss, self.dist)
+    def _backward(self, micro: MicroBatch) -> Result:
+        if micro.is_first:
+            self.step.zero_grad()
+        return self.step.backward(micro)
 
-    def _first_gradients(self, *part: Any) -> Result:
+    def _first_backward(self, micro: MicroBatch) -> Result:
         """The first forward pass shows whether data, module, loss and metrics fit together."""
-        with explaining_misfit(part[0]):
-            result = self.step.gradients(*part)
-        self.accumulator.check_metrics(result, part[0])
-        if self.config.class_weights:
-            self.config.class_weights.check_classes(self.setup.loss.output_spec.class_count)
+        with explaining_misfit(micro.batch):
+            result = self._backward(micro)
+        self.accumulator.check_metrics(result, micro.batch)
+        if self.class_weights:
+            self.class_weights.check_classes()
         return result
 
     def _end_batch(self, result: Result, logs: Logs) -> None:
-        self.step.hand_over_gradients()
         measured = {name: float(value) for name, value in result.items() if name != "output"}
         logs |= measured
-        _call(self.hooks.batch_end, self.batch, logs)
+        self._call(self.hooks.batch_end, self.batch, logs)
         for name, value in logs.items():
             if name not in measured and isinstance(value := plain(name, value), int | float):
                 self.batch_logs[name].append(value)
@@ -186,26 +183,19 @@ class FitLoop:
         self.batch_logs.clear()
         return logs | from_batch_hooks | self.logs
 
-    def _validation_logs(self, is_undisturbed: bool) -> Logs:
-        logs = {}
-        if self.train_evaluation:
-            logs["train_eval_loss"] = self.train_evaluation(is_undisturbed=is_undisturbed)["loss"]
-        if self.validation:
-            logs |= {f"val_{name}": value for name, value in self.validation(is_undisturbed=is_undisturbed).items()}
-        return logs
-
     def _note_failure(self, error: BaseException) -> None:
         reasons = {KeyboardInterrupt: "interrupted", FloatingPointError: "diverged"}
         self.history.stop_reason = reasons.get(type(error), "error")
         # An error can also be a symptom of weights that are no longer finite, as BCELoss's is.
         if not self.guard.is_intact() or (self.batch and self.history.stop_reason == "diverged"):
             self.guard.restore()
-            reset_optimizer(self.setup.optimizer)  # its state is spoilt too
+            for optimizer in self.setup.optimizers:
+                reset_optimizer(optimizer)  # its state is spoilt too
             self.notes.weights_kept = f"the weights from the start of epoch {self.epoch + 1}"
             if self.history.stop_reason == "error":
                 self.history.stop_reason = "diverged"
                 raise FloatingPointError(f"Training stopped being finite in epoch {self.epoch + 1}.") from error
-        elif not self.step.updates:
+        elif not self.updates:
             self.guard.restore()  # a refused batch has still moved BatchNorm's statistics
 
     def _end(self) -> None:
@@ -213,7 +203,7 @@ class FitLoop:
         with ExitStack() as each_even_if_one_fails:
             for hook in reversed(self.hooks.of("on_train_end")):
                 each_even_if_one_fails.callback(hook, last_logs)
-            for hook in reversed([self.step.finish, *self.hooks.of("finish")]):
+            for hook in reversed([self.step.before_user_code, *self.hooks.of("finish")]):
                 each_even_if_one_fails.callback(hook)
 
     def steer(self, name: str, who: str) -> None:
@@ -230,16 +220,13 @@ class FitLoop:
             callback.run = self
             self.cleanup.callback(delattr, callback, "run")
             callback.attach()
-        _call(self.hooks.of("check"))
+        self._call(self.hooks.of("check"))
 
     def _reason_to_stop(self) -> str | None:
         return self.history.stop_reason or ("callback" if self.model.stop_training else None)
 
     def _agree_on_stopping(self) -> None:
         self.model.stop_training = bool(self.dist.sum(self.model.stop_training))
-
-    def _evaluation(self, source: Any, **options: Any) -> Evaluator:
-        return Evaluator(self.setup, source, self.modes, self.dist, repeats=True, **options)
 
     def _seed_for_rank(self) -> int | None:
         """Rank 0 draws what a single process would. The others need dropout of their own."""
@@ -248,7 +235,7 @@ class FitLoop:
         seed = torch.initial_seed() + self.setup.epochs_trained if self.config.seed is None else self.config.seed
         return derive_seed(seed, 0, self.dist.rank)
 
-
-def _call(hooks: list[Callable[..., None]], *arguments: Any) -> None:
-    for hook in hooks:
-        hook(*arguments)
+    def _call(self, hooks: list[Callable[..., None]], *arguments: Any) -> None:
+        for hook in hooks:
+            self.step.before_user_code()
+            hook(*arguments)

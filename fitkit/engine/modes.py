@@ -1,83 +1,81 @@
 """Train and eval flags."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from fitkit._utils import private
+from fitkit._utils.module_index import ModuleIndex
+from fitkit._utils.types import StateDict, do_nothing
 
 
 class Modes:
-    """Switches a module between training and evaluation, and back to exactly what it was."""
+    """Switches a module between training and evaluation, and back to exactly what it was.
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    Attributes:
+        frozen: The BatchNorm layers that the user put in eval mode inside a training module.
+    """
+
+    def __init__(self, module: nn.Module, before_user_code: Callable[[], None] = do_nothing) -> None:
+        self.module, self.before_user_code = module, before_user_code
         self.frozen: list[str] = []
-        self._children: list[list[nn.Module | None]] = []
-        self._tables: list[dict[str, nn.Module | None]] = []
-        self._survey()
-
-    def flags(self) -> list[bool]:
-        if [list(table.values()) for table in self._tables] != self._children:
-            self._survey()
-        return [layer.training for layer in self.layers.values()]
-
-    def restore(self, flags: list[bool]) -> None:
-        if not self._is_plain:
-            self.module.train(flags[0])  # an overridden `train` may do more than set flags
-        for layer, flag in zip(self.layers.values(), flags, strict=False):
-            if self._is_plain:
-                vars(layer)["training"] = flag  # Module.__setattr__ would cost more than a small step
-            elif layer.training != flag:
-                layer.training = flag
+        self._index = ModuleIndex(module)
 
     def train(self) -> None:
-        """As `module.train()`, except that a BatchNorm in eval mode inside a training module stays so."""
-        flags = self.flags()
-        if flags[0] or not self.frozen:  # after a callback's `module.eval()`, keep the earlier choice
-            self.frozen = [name for name in self.batch_norms if self._is_held_in_eval(name)]
-        self._switch(True, flags)
+        """As `module.train()`, except that frozen BatchNorm layers stay in eval mode."""
+        layers = self._index.layers
+        in_eval = [name for name, layer in layers.items() if not layer.training]
+        if self.module.training or not self.frozen:  # after a callback's `module.eval()`, keep the earlier choice
+            self.frozen = [name for name in in_eval if _is_frozen(name, layers)]
+        if in_eval != self.frozen:
+            self.before_user_code()  # undoing what the user's code did changes the module just as much
+        self._switch(True, layers)
         for name in self.frozen:
-            self.layers[name].training = False
+            layers[name].training = False
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
-        self.flags()
-        before = {layer: layer.training for layer in self.layers.values()}
+    def kept(self) -> Iterator[dict[str, nn.Module]]:
+        layers = self._index.layers
+        before = {layer: layer.training for layer in layers.values()}
         try:
-            yield
+            yield layers
         finally:
-            self.flags()
-            self.restore([before.get(layer, before[self.module]) for layer in self.layers.values()])
+            self._restore(before)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        flags = self.flags()
-        try:
-            self._switch(False, flags)
+        with self.kept() as layers:
+            self._switch(False, layers)
             yield
-        finally:
-            self.restore(flags)
 
-    def _switch(self, training: bool, flags: list[bool]) -> None:
-        if not self._is_plain:
+    def state_dict(self) -> StateDict:
+        return {"training": [layer.training for layer in self._index.layers.values()]}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._restore(dict(zip(self._index.layers.values(), state["training"], strict=False)))
+
+    def _switch(self, training: bool, layers: dict[str, nn.Module]) -> None:
+        if all(map(_only_has_a_flag, layers.values())):
+            for layer in layers.values():
+                vars(layer)["training"] = training  # Module.train would take longer than a small step
+        else:
+            self.before_user_code()
             self.module.train(training)
-        elif (not training) in flags:
-            self.restore([training] * len(flags))
 
-    def _is_held_in_eval(self, name: str) -> bool:
-        if self.layers[name].training:
-            return False
-        parts = name.split(".")
-        return any(self.layers[".".join(parts[:depth])].training for depth in range(len(parts)))
+    def _restore(self, flags: dict[nn.Module, bool]) -> None:
+        layers = self._index.layers
+        self._switch(flags[self.module], layers)  # an overridden `train` may do more than set flags
+        for layer in layers.values():
+            if layer.training != flags.get(layer, layer.training):
+                layer.training = flags[layer]
 
-    def _survey(self) -> None:
-        self.layers = dict(self.module.named_modules())
-        self.batch_norms = [name for name, layer in self.layers.items() if isinstance(layer, private.BatchNorm)]
-        self._tables = [private.members(layer)[2] for layer in self.layers.values()]
-        self._children = [list(table.values()) for table in self._tables]
-        self._is_plain = all(
-            type(layer).train is nn.Module.train and "training" in vars(layer) and "train" not in vars(layer)
-            for layer in self.layers.values()
-        )
+
+def _only_has_a_flag(layer: nn.Module) -> bool:
+    return type(layer).train is nn.Module.train and "training" in vars(layer) and "train" not in vars(layer)
+
+
+def _is_frozen(name: str, layers: dict[str, nn.Module]) -> bool:
+    parts = name.split(".")
+    is_inside_training = any(layers[".".join(parts[:depth])].training for depth in range(len(parts)))
+    return isinstance(layers[name], private.BatchNorm) and is_inside_training

@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitkit.accel.merging import merged_if_safe
-from fitkit.accel.purity import inspect_code
-from fitkit.accel.trace_cache import TraceCache
-from fitkit.accel.watch import UserCodeWatch
+from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, count_rows, leaves, map_tensors, with_leaves
-from fitkit.data.sources import Source
-from fitkit.engine.evaluation import is_long, results_of, through
+from fitkit.data.source import Source
+from fitkit.engine.evaluation import Compute, InferencePass, results_of
 from fitkit.engine.modes import Modes
 from fitkit.engine.setup import TrainOptions
 
@@ -22,39 +19,49 @@ MOST_BATCHES = 256
 MOST_DEVICE_ELEMENTS = 1 << 16
 
 
-def predict(
-    module: nn.Module, device: torch.device, options: TrainOptions, source: Source, read: Callable[[Tensor], Tensor]
-) -> Any:
-    """`read` of the outputs, on the CPU. Batches padded to different lengths give a list of rows."""
+class Predictor(InferencePass[Any]):
+    """The outputs of a source on the CPU, each passed through `read`.
 
-    def finished(output: Tensor) -> Tensor:
-        is_lowered = options.precision is not None and output.is_floating_point()
-        return read(output.float() if is_lowered else output).cpu().contiguous()
+    Batches padded to different lengths give a list of rows.
+    """
 
-    forward = partial(options.forward, module, device)
-    inspect = partial(inspect_code, module) if options.fast and is_long(source) else lambda: None
-    shortcut = TraceCache(lambda batch: forward(batch.x), inspect, UserCodeWatch(), device)
-    pieces: list[Any] = []
-    recent: list[Any] = []
-    with Modes(module).evaluating(), torch.no_grad():
-        if shortcut.is_pure():
-            source = merged_if_safe(source, forward, module)
-            shortcut.expect(source.steps)
-        for batch, output in results_of(partial(through, shortcut), (Batch(batch.x) for batch in source)):
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        options: TrainOptions,
+        source: Source,
+        read: Callable[[Tensor], Tensor],
+        rng: RNGState | None,
+    ) -> None:
+        self.forward = forward = partial(options.forward, module, device)
+        super().__init__(source, lambda batch: forward(batch.x), Modes(module), rng)
+        self.device, self.read, self.is_lowered = device, read, options.precision is not None
+
+    def run(self, source: Source, compute: Compute) -> Any:
+        pieces: list[Any] = []
+        recent: list[Any] = []
+        is_on_cpu = self.device.type == "cpu"
+        for batch, output in results_of(compute, (Batch(batch.x) for batch in source)):
             recent.append(_by_row(output, count_rows(batch)))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
-            is_large = device.type != "cpu" and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
+            is_large = not is_on_cpu and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
             if is_large or len(recent) == MOST_BATCHES:
-                pieces, recent = pieces + map_tensors(finished, _joined(recent)), []
-        pieces += map_tensors(finished, _joined(recent))
-    if not pieces:
-        raise ValueError("The data is empty: it has no batches.")
-    if len(pieces) > 1:
-        pieces = _joined(pieces)
-    if len(pieces) == 1:
-        return pieces[0]
-    columns = zip(*map(leaves, pieces), strict=True)
-    return with_leaves(pieces[0], [[row for part in column for row in part] for column in columns])
+                pieces, recent = pieces + map_tensors(self._finished, _joined(recent)), []
+        pieces += map_tensors(self._finished, _joined(recent))
+        if not pieces:
+            raise ValueError("The data is empty: it has no batches.")
+        if len(pieces) > 1:
+            pieces = _joined(pieces)
+        if len(pieces) == 1:
+            return pieces[0]
+        columns = zip(*map(leaves, pieces), strict=True)
+        return with_leaves(pieces[0], [[row for part in column for row in part] for column in columns])
+
+    def _finished(self, output: Tensor) -> Tensor:
+        return (
+            self.read(output.float() if self.is_lowered and output.is_floating_point() else output).cpu().contiguous()
+        )
 
 
 def _by_row(output: Any, rows: int) -> Any:

@@ -10,9 +10,10 @@ from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
 from fitkit.data.batch import Batch
-from fitkit.objectives.forward import Result, as_result, call, score, without_wrapping
-from fitkit.objectives.losses import Loss
-from fitkit.optim.optimizers import needs_closure
+from fitkit.data.dist import DistContext
+from fitkit.objectives.forward import Result, call, without_wrapping
+from fitkit.objectives.objective import Objective
+from fitkit.optim.optimizers import Optimizers, check_unchanged
 from fitkit.optim.settings import Settings, check_name
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,26 +54,24 @@ class TrainOptions:
 
 @dataclass
 class TrainSetup:
+    """A compiled model: the module with its objective, optimizers and settings. It outlives each fit."""
+
     module: nn.Module
     device: torch.device
-    optimizer: torch.optim.Optimizer
-    loss: Loss
-    metrics: dict[str, Any]
+    objective: Objective
+    optimizers: Optimizers
     settings: Settings
     options: TrainOptions
-    own_compute_loss: Callable[[Batch], Any] | None  # a subclass's, in place of the standard one
 
     def __post_init__(self) -> None:
         options = self.options
-        self.needs_closure = needs_closure(self.optimizer)
-        if self.needs_closure and (options.accumulate > 1 or options.clip_grad_norm or options.precision == "fp16"):
+        if self.optimizers.needs_closure and (
+            options.accumulate > 1 or options.clip_grad_norm or self.optimizers.scaler
+        ):
             raise ValueError(
-                f"{type(self.optimizer).__name__} evaluates the loss several times in a step, so it cannot "
+                f"{self.optimizers.name} evaluates the loss several times in a step, so it cannot "
                 "be combined with accumulate, clip_grad_norm or precision='fp16'."
             )
-        self.scaler = torch.amp.GradScaler(self.device.type) if options.precision == "fp16" else None
-        are_named = all(isinstance(metric, str) for metric in self.metrics.values())
-        self.calls_only_the_module = are_named and options.augment is None
         self.first_settings: dict[str, Any] = {}
         self.epochs_trained = 0
 
@@ -86,14 +85,16 @@ class TrainSetup:
 
     def note_settings(self) -> None:
         """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
-        options = self.optimizer.defaults | (vars(self.loss.function) if self.loss.is_torch else {})
+        options = next(iter(self.optimizers)).defaults | (
+            vars(self.objective.loss.function) if self.objective.loss.is_torch else {}
+        )
         # Flags that are off are left out, since each torch release adds some.
         self.first_settings = {
             name: repr(value)
             for name, value in options.items()
             if not (name.startswith("_") or name == "training" or value is None or value is False)
         }
-        for name, weights in self.loss.function.named_buffers() if self.loss.is_torch else ():
+        for name, weights in self.objective.loss.function.named_buffers() if self.objective.loss.is_torch else ():
             self.first_settings[f"the loss's {name}"] = weights.float().tolist()
         for name, values in self.settings.state_dict()["values"].items():
             distinct = set(values.values())
@@ -102,17 +103,9 @@ class TrainSetup:
     def compute(self, batch: Batch) -> Result:
         """The loss of one batch, and its output if a metric needs it."""
         with self.options.autocast(self.device):
-            if self.own_compute_loss is None:
-                result = score(self.module, self.loss, batch)
-            else:
-                result = as_result(self.own_compute_loss(batch), batch)
-                if self.loss.function is None:
-                    self.loss.output_spec.learn(result.get("output"), batch.y)
-        if not self.metrics:
-            result.pop("output", None)
-        elif "output" not in result:
-            raise ValueError(
-                "Metrics need the module's output. Return it beside the loss: as 'output' in the dict of "
-                "compute_loss, or as `logits` in the module's own result."
-            )
-        return result
+            return self.objective.compute(batch)
+
+    def check_trainable(self, dist: DistContext) -> None:
+        check_unchanged(self.settings.names, self.objective.parameters(), self.optimizers)
+        if dist.size > 1 and self.optimizers.needs_closure:
+            raise ValueError(f"{self.optimizers.name} cannot train on several processes.")

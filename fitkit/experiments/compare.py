@@ -15,8 +15,8 @@ from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState, derive_seed
 from fitkit.callbacks.schedule import Schedule
 from fitkit.callbacks.tensorboard import TensorBoard
+from fitkit.data.forms import check_repeatable
 from fitkit.data.loaders import length_of
-from fitkit.data.sources import check_repeatable
 from fitkit.data.split import split
 from fitkit.engine.callback import CallbackList
 from fitkit.experiments.report import BASELINE, Outcome, Report

@@ -1,6 +1,8 @@
 """Means over a pass, worked out many batches at a time so that no step waits for the device."""
 
 import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -10,10 +12,10 @@ from torch import Tensor
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
 from fitkit.data.dist import DistContext
-from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 from fitkit.objectives.losses import Count
 from fitkit.objectives.metrics import Meter
+from fitkit.objectives.objective import Objective
 from fitkit.objectives.scores import quotient
 
 MOST_BATCHES = 256
@@ -21,12 +23,20 @@ MOST_ELEMENTS = 1 << 19
 
 
 class MetricAccumulator:
-    def __init__(self, setup: TrainSetup, dist: DistContext, with_metrics: bool = True) -> None:
-        self.loss, self.device, self.dist = setup.loss, setup.device, dist
-        metrics = setup.metrics if with_metrics else {}
-        self.meter = Meter(metrics, setup.loss, setup.device)
-        runs_users_code = not all(isinstance(metric, str) for metric in metrics.values())
-        self._rng = RNGState(self.device) if runs_users_code else None
+    """Collects each batch's loss and output, and gives the means of the loss and the metrics over a pass."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        device: torch.device,
+        dist: DistContext,
+        before_user_code: Callable[[], None],
+        with_metrics: bool = True,
+    ) -> None:
+        self.loss, self.device, self.dist, self.before_user_code = objective.loss, device, dist, before_user_code
+        metrics = objective.metrics if with_metrics else {}
+        self.meter = Meter(metrics, objective.loss, device)
+        self._runs_user_code = not all(isinstance(metric, str) for metric in metrics.values())
         self._room = 0
         self.reset()
 
@@ -65,7 +75,8 @@ class MetricAccumulator:
         if not sums or sums["loss"][1] == 0:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
-        return {"loss": means.pop("loss"), **self.meter.compute(self.dist), **means}
+        with self._calling_metrics():
+            return {"loss": means.pop("loss"), **self.meter.compute(self.dist), **means}
 
     def state_dict(self) -> dict[str, Any]:
         # Copies, because a view would be saved with all of its chunk.
@@ -99,11 +110,16 @@ class MetricAccumulator:
     def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
         if not (self.meter.metrics and pairs):
             return
-        state = self._rng and self._rng.state_dict()
-        for _, alike in groupby(pairs, key=_trailing_shapes):
-            self.meter.update(*_joined(list(alike)))
-        if self._rng and state:
-            self._rng.load_state_dict(state)
+        with self._calling_metrics():
+            for _, alike in groupby(pairs, key=_trailing_shapes):
+                self.meter.update(*_joined(list(alike)))
+
+    def _calling_metrics(self) -> AbstractContextManager[None]:
+        """A metric of the user's may do anything, but must not change what training draws."""
+        if not self._runs_user_code:
+            return nullcontext()
+        self.before_user_code()
+        return RNGState(self.device).kept()
 
 
 def _trailing_shapes(pair: tuple[Any, Any]) -> object:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from fitkit.data.schema import NO_TARGETS
 from fitkit.objectives.losses import Loss, reduce_rows
 
 Result = dict[str, Any]  # "loss", perhaps "output", and further scalars
+LossResult: TypeAlias = Tensor | Mapping[str, object]  # what `compute_loss` may return
 _MISFIT = re.compile(
     "cannot be multiplied|same dtype|Input type|[Ee]xpected .*(input|scalar type)|out of range in self"
     "|must be equal to input_size|running_mean should contain"

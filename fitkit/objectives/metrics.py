@@ -3,9 +3,9 @@
 import operator
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,8 +17,11 @@ from fitkit.objectives.losses import Loss
 from fitkit.objectives.outputs import OutputSpec
 from fitkit.objectives.scores import NAMED, Sums, quotient, wide
 
+Metric: TypeAlias = str | Callable[..., object]  # a name, a torchmetrics object, or a function of (output, target)
+MetricsLike: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric] | None
 
-def name_metrics(metrics: Any, output_spec: OutputSpec) -> dict[str, Any]:
+
+def name_metrics(metrics: Any, output_spec: OutputSpec) -> dict[str, Metric]:
     """The metrics of `compile`, checked, under the names that History will use."""
     if hasattr(metrics, "items"):
         pairs = list(metrics.items())

@@ -1,18 +1,61 @@
 """Building, checking and resetting torch optimizers."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fitkit._utils.checks import one_of
 from fitkit._utils.names import abridged
 
+OptimizerLike: TypeAlias = str | type[Optimizer] | Optimizer | Callable[[list[nn.Parameter]], Optimizer]
 
-def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: Any) -> Optimizer:
+
+class Optimizers:
+    """A model's optimizers, each under the glob of the parameters that it trains, and their loss scaler."""
+
+    def __init__(self, by_glob: dict[str, Optimizer], scaler: GradScaler | None = None) -> None:
+        self.by_glob, self.scaler = by_glob, scaler
+        self.needs_closure = any(_is_required(type(optimizer).step, "closure") for optimizer in self)
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self.by_glob.values())
+
+    @property
+    def name(self) -> str:
+        return " and ".join(type(optimizer).__name__ for optimizer in self)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.by_glob.values() for group in optimizer.param_groups]
+
+    def zero_grad(self) -> None:
+        for optimizer in self:
+            optimizer.zero_grad()
+
+    def unscale(self) -> None:
+        """Bring the gradients of a scaled loss to their true size."""
+        for optimizer in self:
+            if self.scaler:
+                self.scaler.unscale_(optimizer)
+
+    def step(self, closure: Callable[[], Any] | None) -> None:
+        for optimizer in self:
+            if self.scaler:
+                self.scaler.step(optimizer)
+            elif closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
+        if self.scaler:
+            self.scaler.update()
+
+
+def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object) -> Optimizer:
     """Frozen parameters are included, so that they train once they are unfrozen."""
     if not parameters:
         raise ValueError("The module has no parameters to train.")
@@ -45,8 +88,8 @@ def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: Any) 
     return optimizer
 
 
-def check_unchanged(known: Mapping[Any, str], parameters: Mapping[str, nn.Parameter], optimizer: Optimizer) -> None:
-    held = set(held_by(optimizer))
+def check_unchanged(known: Collection[Tensor], parameters: Mapping[str, nn.Parameter], optimizers: Optimizers) -> None:
+    held = {parameter for optimizer in optimizers for parameter in held_by(optimizer)}
     new = [name for name, p in parameters.items() if p.requires_grad and p not in known and p not in held]
     if new:
         raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
@@ -56,10 +99,6 @@ def check_unchanged(known: Mapping[Any, str], parameters: Mapping[str, nn.Parame
 
 def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    return _is_required(type(optimizer).step, "closure")
 
 
 def reset_optimizer(optimizer: Optimizer) -> None:

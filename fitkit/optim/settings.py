@@ -11,13 +11,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitkit._utils import private
 from fitkit._utils.checks import number
 from fitkit._utils.names import select
-from fitkit.objectives.losses import Loss
+from fitkit.objectives.objective import Objective
+from fitkit.optim.optimizers import Optimizers
+from fitkit.optim.weight_rules import weights_of
 
 Values = dict[str, float]
 HAS_DROPOUT = (private.Dropout, nn.MultiheadAttention, nn.RNNBase)
@@ -48,24 +50,28 @@ class GroupOption(Setting):
         self.refusal = "{optimizer} has no such option"
 
     def read(self, settings: "Settings") -> Values:
-        groups = [(group, self._get(group)) for group in settings.optimizer.param_groups]
+        groups = [(group, self._get(group)) for group in settings.optimizers.groups]
         return {settings.names[p]: value for group, value in groups if value is not None for p in group["params"]}
 
     def largest(self, settings: "Settings") -> float | None:
-        values = [self._get(group) for group in settings.optimizer.param_groups]
+        values = [self._get(group) for group in settings.optimizers.groups]
         return max([value for value in values if value is not None], default=None)
 
     def write(self, settings: "Settings", values: Values) -> None:
+        for optimizer in settings.optimizers:
+            self._write_groups(optimizer, settings, values)
+
+    def _write_groups(self, optimizer: Optimizer, settings: "Settings", values: Values) -> None:
         groups = []
-        for group in settings.optimizer.param_groups:
+        for group in optimizer.param_groups:
             places: dict[float | None, list[int]] = {}
             for index, parameter in enumerate(group["params"]):
                 places.setdefault(values.get(settings.names[parameter]), []).append(index)
             for value, indexes in places.items() if places else [(None, [])]:
                 groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
-        if len(groups) > len(settings.optimizer.param_groups) and settings.fixed_groups_reason:
+        if len(groups) > len(optimizer.param_groups) and settings.fixed_groups_reason:
             raise ValueError(f"{self.key} cannot differ within a parameter group {settings.fixed_groups_reason}.")
-        settings.optimizer.param_groups[:] = [group for group, _ in groups]
+        optimizer.param_groups[:] = [group for group, _ in groups]
         for group, value in groups:
             if value is None or value == self._get(group):
                 continue
@@ -152,13 +158,14 @@ def check_value(name: str, value: Any) -> float:
 class Settings:
     """The settings of one compiled model."""
 
-    def __init__(self, module: nn.Module, optimizer: Optimizer, loss: Loss, no_decay: Iterable[str]) -> None:
-        self.module, self.optimizer, self.loss = module, optimizer, loss
-        self.names: dict[Any, str] = {parameter: name for name, parameter in trainables(module, loss).items()}
+    def __init__(self, objective: Objective, optimizers: Optimizers, no_decay: Iterable[str]) -> None:
+        module = objective.module
+        self.module, self.optimizers, self.loss = module, optimizers, objective.loss
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in objective.parameters().items()}
         self.dropouts = _dropouts(module)
         self.rules: dict[str, Values] = {}
         self.exempt = _exempt(module, no_decay)
-        self.fixed_groups_reason = "of LBFGS" if type(optimizer).__name__ == "LBFGS" else ""
+        self.fixed_groups_reason = "of LBFGS" if "LBFGS" in optimizers.name else ""
         self._ratios: dict[str, Values] = {}
         self._before_fit: dict[str, Values] = {}
 
@@ -219,7 +226,7 @@ class Settings:
     def _read(self, name: str) -> Values:
         values = check_name(name).read(self)
         if not values:
-            reason = TABLE[name].refusal.format(optimizer=type(self.optimizer).__name__, loss=self.loss.name)
+            reason = TABLE[name].refusal.format(optimizer=self.optimizers.name, loss=self.loss.name)
             raise ValueError(f"{name} cannot be set: {reason}.")
         return values
 
@@ -238,24 +245,6 @@ class Settings:
         if name == "weight_decay":
             values |= dict.fromkeys(self.exempt & values.keys(), 0.0)
         return values
-
-
-def trainables(module: nn.Module, loss: Loss) -> dict[str, nn.Parameter]:
-    """The module's parameters, and any that the loss has of its own."""
-    found = dict(module.named_parameters())
-    if isinstance(loss.function, nn.Module):
-        known = set(found.values())
-        found |= {name: p for name, p in loss.function.named_parameters("loss") if p not in known}
-    return found
-
-
-def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters with two or more dimensions, which leaves out biases and normalization scales."""
-    return {
-        name: parameter
-        for name, parameter in module.named_parameters()
-        if (name.endswith("weight") if nn.parameter.is_lazy(parameter) else parameter.ndim >= 2)
-    }
 
 
 def _part_of(group: dict[str, Any], indexes: list[int]) -> dict[str, Any]:

@@ -1,0 +1,52 @@
+"""The way in: each method takes a plain piece, and returns a quicker one with the same interface."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fitkit.accel.inference import FastPass
+from fitkit.accel.loaders import UnwrappedLoader
+from fitkit.accel.purity import inspect_code, inspect_loss
+from fitkit.accel.sources import ReadAhead, ResidentTables, Watched
+from fitkit.accel.step import FastStep
+from fitkit.accel.threads import ThreadLimit
+from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.watch import UserCodeWatch
+from fitkit.data.arrays import ArraySource
+from fitkit.data.loaders import LoaderSource
+from fitkit.data.source import Source
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.prediction import Predictor
+from fitkit.engine.step import Step, TrainStep
+
+
+class Accelerator:
+    """Wraps the pieces of one fit, evaluation or prediction, which then share one `UserCodeWatch`."""
+
+    def __init__(self) -> None:
+        self.watch = UserCodeWatch()
+        self._tables = ResidentTables(self.watch)
+        self._threads = ThreadLimit(self.watch)
+
+    def source(self, plain: Source) -> Source:
+        if isinstance(plain, ArraySource) and not plain.table.is_trainable:
+            return ReadAhead(plain, self.watch, self._tables)
+        if isinstance(plain, LoaderSource):
+            return UnwrappedLoader(plain, self.watch, self._tables)
+        return Watched(plain, self.watch)
+
+    def step(self, plain: TrainStep) -> Step:
+        return FastStep(plain, self.watch, self._threads)
+
+    def evaluator(self, plain: Evaluator, *, repeats: bool) -> Callable[[], dict[str, float]]:
+        """With `repeats` it serves a fit, whose step puts the number of threads back when the fit ends."""
+        setup, threads = plain.setup, self._threads if repeats else None
+        cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
+        # Only torch's own losses are known to give the same mean at any batch size.
+        may_merge = setup.objective.loss.is_torch and plain.limit in (None, plain.source.steps)
+        forward = partial(setup.options.forward, setup.module, setup.device)
+        return FastPass(plain, cache, forward if may_merge else None, repeats)
+
+    def predictor(self, plain: Predictor) -> Callable[[], Any]:
+        cache = TraceCache(plain.compute, partial(inspect_code, plain.modes.module), self.watch, plain.device)
+        return FastPass(plain, cache, plain.forward, repeats=False)

@@ -1,0 +1,127 @@
+"""The plain step, made quicker."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor, nn
+
+from fitkit._utils.types import StateDict
+from fitkit.accel.fused import FusedOptimizers
+from fitkit.accel.masks import Masks
+from fitkit.accel.passes import BUFFER_BYTES
+from fitkit.accel.purity import PureCode, inspect_loss
+from fitkit.accel.threads import ThreadLimit
+from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.watch import UserCodeWatch
+from fitkit.data.batch import Batch
+from fitkit.engine.accumulation import MicroBatch
+from fitkit.engine.step import TrainStep
+from fitkit.objectives.forward import Result
+
+STEPS_BETWEEN_INSPECTIONS = 32  # of code that was not pure, since an inspection takes longer than a small step
+
+
+class FastStep:
+    """Gets the gradients from a replay of the plain step's `backward`, and updates with fused kernels.
+
+    A replay's gradients are static: the next replay overwrites them. Before the user's code runs, they
+    are replaced by copies that it may keep.
+    """
+
+    def __init__(self, plain: TrainStep, watch: UserCodeWatch, threads: ThreadLimit) -> None:
+        self.plain, self.watch = copy.copy(plain), watch
+        self.plain.optimizers = self._fused = FusedOptimizers(plain.optimizers, watch)
+        self._masks = Masks()
+        self._parameters: list[nn.Parameter] = []  # as of the latest inspection
+        self._cache = TraceCache(
+            partial(_fresh_gradients, plain, self._parameters),
+            partial(_inspect, plain, self._parameters),
+            watch,
+            plain.setup.device,
+            self._masks,
+            threads,
+        )
+        self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self._cache
+        self._copy_gradients = partial(_copy_static_gradients, self._parameters)
+        self._plain_steps_left = 0
+
+    def zero_grad(self) -> None:
+        self.plain.zero_grad()
+
+    def backward(self, micro: MicroBatch) -> Result:
+        if self._plain_steps_left or not self._cache.accepts(micro.batch):
+            self._plain_steps_left = (self._plain_steps_left or STEPS_BETWEEN_INSPECTIONS) - 1
+            self.watch.before_user_code()
+            return self.plain.backward(micro)
+        self._masks.next_step()
+        if micro.share is not None:
+            return self._accumulate(micro)
+        result, gradients = self._gradients_of(micro.batch)
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self.watch.undo_before_user_code(self._copy_gradients)
+        return result
+
+    def update(self, result: Result, recompute: Callable[[], Result]) -> None:
+        if self._fused.needs_closure:
+            recompute = partial(self._with_the_same_masks, recompute)
+        self.plain.update(result, recompute)
+
+    def before_user_code(self) -> None:
+        self.watch.before_user_code()
+
+    def state_dict(self) -> StateDict:
+        masks, updates = self._masks.state_dict(), self._fused.updates
+        return {"masks": masks, "updates": updates, "plain_steps_left": self._plain_steps_left}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if state:  # a checkpoint of the plain step has none
+            self._masks.load_state_dict(state["masks"])
+            self._fused.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+
+    def _accumulate(self, micro: MicroBatch) -> Result:
+        assert micro.share is not None
+        totals = [parameter.grad for parameter in self._parameters]
+        result, gradients = self._gradients_of(micro.batch)
+        for parameter, total, gradient in zip(self._parameters, totals, gradients, strict=True):
+            if gradient is None:
+                parameter.grad = total
+            else:
+                parameter.grad = gradient * micro.share if total is None else total.add_(gradient * micro.share)
+        return result
+
+    def _with_the_same_masks(self, recompute: Callable[[], Result]) -> Result:
+        """A line search needs the same dropout at each point."""
+        step = self._masks.step
+        self._masks.step -= 1
+        result = recompute()
+        self._masks.step = step
+        self.watch.before_user_code()  # the optimizer goes on, and may keep these gradients
+        return result
+
+
+# These are functions, not methods, so that no reference cycle keeps a finished fit's memory.
+def _inspect(plain: TrainStep, parameters: list[nn.Parameter]) -> PureCode | None:
+    setup = plain.setup
+    # A replay holds the whole penalty, which would count several times where shares do not add up to one.
+    is_summed = setup.options.accumulate > 1 and setup.objective.is_summed
+    if is_summed or plain.scaler or plain.parallel or setup.options.torch_compile:
+        return None
+    parameters[:] = plain.parameters()
+    return inspect_loss(setup, parameters)
+
+
+def _fresh_gradients(
+    plain: TrainStep, parameters: list[nn.Parameter], batch: Batch
+) -> tuple[Result, list[Tensor | None]]:
+    for parameter in parameters:
+        parameter.grad = None
+    return plain.backward(MicroBatch(batch)), [parameter.grad for parameter in parameters]
+
+
+def _copy_static_gradients(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        # On the CPU, a gradient with more elements than the buffers have bytes cannot lie in one.
+        if (gradient := parameter.grad) is not None and (gradient.is_cuda or gradient.numel() <= BUFFER_BYTES):
+            parameter.grad = gradient.clone()

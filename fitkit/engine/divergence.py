@@ -1,0 +1,45 @@
+"""Noticing that the weights have stopped being finite, and going back to some that were."""
+
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils import private
+from fitkit._utils.module_index import ModuleIndex
+from fitkit._utils.snapshot import are_finite, restore_snapshot
+
+
+class FiniteGuard:
+    """Keeps the weights from the start of the epoch, in case they stop being finite."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._index = ModuleIndex(module)
+        self._copies: dict[str, Tensor] = {}
+
+    def save(self) -> None:
+        live = self._changeable()
+        tensors, copies = list(live.values()), list(self._copies.values())
+        with torch.no_grad():
+            if live and live.keys() == self._copies.keys() and all(map(Tensor.is_same_size, tensors, copies)):
+                private.copy_each(copies, tensors)
+            else:
+                self._copies = {name: tensor.clone() for name, tensor in live.items()}
+
+    def is_intact(self) -> bool:
+        live = self._changeable()
+        if are_finite(live.values()):
+            return True
+        # An attention mask may hold -inf from the start.
+        never_finite = {name for name, copy in self._copies.items() if not are_finite([copy])}
+        return are_finite(tensor for name, tensor in live.items() if name not in never_finite)
+
+    def restore(self) -> None:
+        restore_snapshot(self._index.module, self._copies)
+
+    def _changeable(self) -> dict[str, Tensor]:
+        return {
+            name: tensor
+            for name, tensor in self._index.tensors.items()
+            if not nn.parameter.is_lazy(tensor)
+            and (tensor.requires_grad or type(tensor) is not nn.Parameter)
+            and not tensor.is_sparse
+        }
