@@ -1,0 +1,54 @@
+"""Bringing the files of earlier releases up to the present format, one version at a time."""
+
+from collections.abc import Callable
+
+from fitkit._utils.types import StateDict
+
+
+def _model_1_to_2(old: StateDict) -> StateDict:
+    """Version 1 had room for one optimizer and one output."""
+    if training := old["training"]:
+        optimizer = {"kind": training["optimizer_kind"], "groups": training["groups"], "state": training["optimizer"]}
+        training = {
+            "optimizers": {"by_glob": {"*": optimizer}, "scaler": training["scaler"]},
+            "settings": training["settings"],
+            "objective": {"loss_parameters": training["loss_parameters"]},
+            "epochs_trained": training["epochs_trained"],
+        }
+    outputs = {"": old["task"]} if old["task"] else {}
+    return {"weights": old["weights"], "feature_names": old["headings"], "outputs": outputs, "training": training}
+
+
+def _checkpoint_1_to_2(old: StateDict) -> StateDict:
+    """Version 1 kept the parts of the fit side by side, and each file's path in the state of its callback."""
+    step, completed, batch = old["step"], old["epoch"], old["batch"]
+    position = {"epoch": completed + bool(batch), "completed_epochs": completed, "batch": batch}
+    masks = {"key": step["mask_key"], "step": step["batches"]}
+    fit = {
+        "position": position | {"step": step["updates"], "settings": old["epoch_settings"]},
+        "history": old["history"],
+        "modes": {"training": old["modes"]},
+        "step": {"masks": masks, "updates": step["updates"], "plain_steps_left": 0},
+        "callbacks": old["callbacks"],
+    }
+    ranks = [
+        {
+            "logs": {"of_epoch": rank.get("logs", {}), "of_batches": rank.get("batch_logs", {})},
+            "metrics": rank.get("tally", {"room": 0}),
+            "batches": rank["feed"],
+            "rng": rank["generators"],
+        }
+        for rank in old["ranks"]
+    ]
+    states = [state for state in old["callbacks"].values() if isinstance(state, dict)]
+    paths = [state["path"] for state in states if isinstance(state.get("path"), str)]
+    kept = {name: old[name] for name in ("other_buffers", "trainable", "identity")}
+    return _model_1_to_2(old) | kept | {"files": paths, "fit": fit, "ranks": ranks}
+
+
+# For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on.
+MIGRATIONS: dict[str, list[Callable[[StateDict], StateDict]]] = {
+    "history": [],
+    "model": [_model_1_to_2],
+    "checkpoint": [_checkpoint_1_to_2],
+}

@@ -1,0 +1,41 @@
+"""How a fit ended, as data. Only the display turns it into sentences."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+StopReason: TypeAlias = Literal["completed", "early_stopping", "callback", "interrupted", "diverged", "error"]
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """The stall that made a fit stop early.
+
+    Attributes:
+        monitor: The logged name that was watched.
+        checks: The validations in which it did not improve.
+        min_delta: The improvement that would have counted.
+        consecutive: Whether those validations came in a row.
+    """
+
+    monitor: str
+    checks: int
+    min_delta: float = 0.0
+    consecutive: bool = True
+
+
+@dataclass
+class Outcome:
+    """What the loop and the callbacks have to say about the end of a fit.
+
+    Attributes:
+        weights: Which weights the module ends with. `"best"` are those of `history.best_epoch`, and
+            `"epoch_start"` those from before an epoch that diverged.
+        monitor: The logged name by which a stopper chooses the best epoch.
+        plateau: Why the fit stopped early, if it did.
+        unreached: For each setting whose schedule went on past the end, the next epoch and value.
+    """
+
+    weights: Literal["last", "best", "average", "epoch_start"] = "last"
+    monitor: str | None = None
+    plateau: Plateau | None = None
+    unreached: dict[str, tuple[int, float]] = field(default_factory=dict)
