@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fitkit._utils.files import PathLike
+from fitkit._utils.types import PathLike
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.csv_logger import CSVLogger
 from fitkit.callbacks.early_stopping import EarlyStopping
@@ -15,14 +15,19 @@ from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.weight_averaging import WeightAveraging
 from fitkit.callbacks.weight_norm_logger import WeightNormLogger
 from fitkit.data.batch import Batch
+from fitkit.data.dist import DistContext
+from fitkit.data.source import Source
 from fitkit.data.split import split
 from fitkit.diagnosis import Diagnosis
-from fitkit.engine.callback import Callback
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
+from fitkit.engine.fit_state import FitState
 from fitkit.experiments.compare import compare
 from fitkit.experiments.report import Report
 from fitkit.history import History
 from fitkit.lr_search import LrSearch
 from fitkit.model import Model
+from fitkit.optim.settings import Override
+from fitkit.outcome import Outcome, Plateau
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,16 +39,24 @@ __all__ = [
     "Callback",
     "Checkpoint",
     "Diagnosis",
+    "DistContext",
     "EarlyStopping",
+    "FitState",
     "History",
     "LambdaCallback",
     "LivePlot",
+    "Logs",
     "LrSearch",
     "Model",
+    "Outcome",
+    "Override",
+    "Plateau",
+    "Priority",
     "ReduceLROnPlateau",
     "Report",
     "SaveBest",
     "Schedule",
+    "Source",
     "TensorBoard",
     "WeightAveraging",
     "WeightNormLogger",
@@ -51,6 +64,7 @@ __all__ = [
     "cosine",
     "linear",
     "plot",
+    "read_only",
     "split",
 ]
 

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from fitkit._utils import files
 from fitkit._utils.checks import require
 from fitkit._utils.names import abridged
+from fitkit._utils.types import PathLike, StateDict
 from fitkit.diagnosis import Diagnosis, diagnose
+from fitkit.outcome import StopReason
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +40,7 @@ class History(Mapping[str, list[Any]]):
         lengths = {len(values) for values in self.history.values()}
         if len(lengths) > 1:
             raise ValueError(f"Each column needs one value per epoch, got lengths {sorted(lengths)}.")
-        self.stop_reason: str | None = None
+        self.stop_reason: StopReason | None = None
         self._epochs = max(lengths, default=0)
         self._best_epoch: int | None = None
         self._first_settings: dict[str, float] = {}
@@ -128,7 +130,7 @@ class History(Mapping[str, list[Any]]):
         )
         return diagnose(train, self.points("val_loss"), self._epochs, self.stop_reason, is_comparable)
 
-    def plot(self, *names: str, path: files.PathLike | None = None, ax: Any = None) -> "Figure":
+    def plot(self, *names: str, path: PathLike | None = None, ax: Any = None) -> "Figure":
         """Draw a panel per quantity, or only `names`, and return the matplotlib figure.
 
         With `path` the figure is saved. With `ax`, one Axes per panel, it is drawn there.
@@ -148,12 +150,12 @@ class History(Mapping[str, list[Any]]):
         columns = {name: [math.nan if v is None else v for v in values] for name, values in self.items()}
         return pandas.DataFrame(columns, index=pandas.Index(self.epoch, name="epoch"))
 
-    def to_csv(self, path: files.PathLike) -> None:
+    def to_csv(self, path: PathLike) -> None:
         """Write one row per epoch, with an empty cell where nothing was measured."""
         with files.atomic(path) as file:
             file.write(csv_bytes([["epoch", *self], *zip(self.epoch, *self.values(), strict=True)]))
 
-    def save(self, path: files.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write strict JSON that `History.load` reads back."""
         state = self.state_dict()
         state["columns"] = {name: [_for_json(value) for value in values] for name, values in self.items()}
@@ -161,21 +163,21 @@ class History(Mapping[str, list[Any]]):
             file.write(json.dumps(files.stamp("history") | state, allow_nan=False).encode())
 
     @classmethod
-    def load(cls, path: files.PathLike) -> "History":
+    def load(cls, path: PathLike) -> "History":
         """Read a file that `save` wrote."""
         history = cls()
         try:
             state = json.loads(Path(path).read_bytes(), object_hook=_from_json)
         except ValueError as error:
             raise ValueError(f"{path} is damaged, or is not a fitkit history file: {error}") from error
-        files.check_stamp(path, state, "history")
+        state = files.unpack(path, state, "history")
         try:
             history.load_state_dict(state)
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
         return history
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "columns": self.history,
             "stop_reason": self.stop_reason,

@@ -1,22 +1,22 @@
 """The learning-rate range test behind `model.find_lr`."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
 
-from fitkit._utils.checks import number, whole_number
-from fitkit._utils.files import PathLike
+from fitkit._utils.checks import number
 from fitkit._utils.rng import RNGState
 from fitkit._utils.snapshot import restore_snapshot, take_snapshot
-from fitkit.callbacks.lambda_callback import LambdaCallback
+from fitkit._utils.types import PathLike
 from fitkit.callbacks.schedule import Schedule
-from fitkit.engine import state
-from fitkit.engine.callback import CallbackList, Logs
-from fitkit.engine.config import FitConfig
+from fitkit.engine.callback import Callback, Logs
+from fitkit.engine.saved_model import load_model_state, model_state
 from fitkit.engine.setup import TrainSetup
 
 if TYPE_CHECKING:
@@ -49,35 +49,42 @@ class LrSearch:
         return plot_lr_search(self.lrs, self.losses, self.suggestion, path, ax)
 
 
+class _UntilBlowUp(Callback):
+    """Notes each epoch's loss, and stops once it has blown up. The generators are put back afterwards."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+
+    def on_setup(self) -> None:
+        rng = RNGState(self.model.device, self.model.fit_state.train_data.generator)
+        self.model.fit_state.add_finalizer(partial(rng.load_state_dict, rng.state_dict()))
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self.losses.append(logs["loss"])
+        self.model.stop_training = epoch > 5 and logs["loss"] > BLOW_UP * abs(max(self.losses[:5]))
+
+
 def search_lr(
-    model: Any, setup: TrainSetup, build: Any, start: float, end: float, steps: int, options: Any
+    setup: TrainSetup, fit: Callable[[list[Callback]], object], start: float, end: float, steps: int
 ) -> LrSearch:
-    """A fit with one update in each epoch and a rising rate, undone afterwards."""
+    """Raise the rate in each epoch of `fit`, which has `steps` epochs of one update each, and undo it afterwards."""
     if number("start", start, positive=True) >= number("end", end, positive=True):
         raise ValueError(f"start must be below end, got {start} and {end}.")
-    if any(map(nn.parameter.is_lazy, setup.module.parameters())):
-        raise ValueError("find_lr cannot undo the making of lazy layers. Call the module on one batch first.")
-    lrs = np.geomspace(start, end, whole_number("steps", steps, least=10)).tolist()
-    losses: list[float] = []
-
-    def note(epoch: int, logs: Logs) -> None:
-        losses.append(logs["loss"])
-        model.stop_training = epoch > 5 and logs["loss"] > BLOW_UP * abs(max(losses[:5]))
-
-    config = FitConfig(steps, steps_per_epoch=setup.options.accumulate, **options)
-    hooks = CallbackList([Schedule(lr=lambda epoch: lrs[epoch - 1]), LambdaCallback(on_epoch_end=note)])
-    run = build(config, hooks)
     module = setup.module
-    before = copy.deepcopy(state.model_state(module, setup, setup.objective.loss.output_spec, {}))
-    buffers, gradients = (take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()})
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ValueError("find_lr cannot undo the making of lazy layers. Call the module on one batch first.")
+    lrs, watch = np.geomspace(start, end, steps).tolist(), _UntilBlowUp()
+    before = copy.deepcopy(model_state(module, setup, setup.objective.output_spec, {}))
+    buffers, gradients = take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()}
     try:
-        with RNGState(setup.device, run.data.train.generator).kept(), suppress(FloatingPointError):
-            run.fit()
+        with suppress(FloatingPointError):
+            fit([Schedule(lr=lambda epoch: lrs[epoch - 1]), watch])
     finally:
-        state.load_model_state(before, module, setup, mid_fit=False)
+        load_model_state(before, module, setup)
         restore_snapshot(module, buffers)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+    losses = watch.losses
     if len(losses) < 5:
         raise ValueError(f"Training diverged at once, at lr={lrs[len(losses)]:g}. Try a smaller start.")
     reach = max(1, steps // 25)

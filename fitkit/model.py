@@ -4,46 +4,50 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from fitkit._utils import files
+from fitkit._utils.checks import whole_number
 from fitkit._utils.devices import choose_device
 from fitkit._utils.layers import last_width
 from fitkit._utils.rng import RNGState
-from fitkit._utils.types import do_nothing
+from fitkit._utils.types import PathLike
 from fitkit.accel.accelerator import Accelerator
 from fitkit.accel.compiler import CompiledLoss
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.data.batch import Batch
+from fitkit.data.dist import is_first_rank, join_job
 from fitkit.data.fit_data import open_fit_data
-from fitkit.data.forms import Batching, BatchSize, Data, as_inputs, check_keeps_order, like_inputs, open_source
+from fitkit.data.forms import Batching, BatchSize, Data, open_source
+from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, like_inputs
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
-from fitkit.display.progress import progress_for
+from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
-from fitkit.engine import state
-from fitkit.engine.callback import CallbackList
+from fitkit.engine.callback_list import Callbacks
 from fitkit.engine.config import FitConfig
-from fitkit.engine.distributed import is_first_rank, join_job
 from fitkit.engine.evaluation import Evaluator, evaluators_for
+from fitkit.engine.fit_state import FitState
 from fitkit.engine.loop import FitLoop
 from fitkit.engine.prediction import Predictor
+from fitkit.engine.saved_model import check_model_state, load_model_state, model_state
 from fitkit.engine.setup import TrainOptions, TrainSetup
 from fitkit.engine.step import TrainStep
 from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.objectives.class_weights import ClassWeightSpec
-from fitkit.objectives.forward import score
-from fitkit.objectives.losses import Loss
-from fitkit.objectives.metrics import name_metrics
+from fitkit.objectives.forward import LossResult, score
+from fitkit.objectives.losses import Loss, LossLike
+from fitkit.objectives.metrics import MetricsLike, name_metrics
 from fitkit.objectives.objective import Objective
-from fitkit.objectives.outputs import OutputSpec
-from fitkit.optim.optimizers import Optimizers, build_optimizer
-from fitkit.optim.settings import Settings
+from fitkit.objectives.outputs import SOLE_OUTPUT, OutputSpec
+from fitkit.optim.optimizers import OptimizerLike, Optimizers, build_optimizer
+from fitkit.optim.schedulers import SchedulerLike
+from fitkit.optim.settings import Settings, SettingValue
 
 
 class Model:
@@ -78,12 +82,19 @@ class Model:
         self._setup: TrainSetup | None = None
         self._output_spec: OutputSpec | None = None
         self._feature_names: dict[str, list[str]] = {}
-        self._is_fitting = False
+        self._fit_state: FitState | None = None
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         """The `torch.optim` object, once compiled."""
-        return next(iter(self._setup.optimizers)) if self._setup else None
+        return self._setup.optimizers.first if self._setup else None
+
+    @property
+    def fit_state(self) -> FitState:
+        """The fit under way, for callbacks."""
+        if self._fit_state is None:
+            raise AttributeError("fit_state exists only during a fit, for callbacks. Afterwards, see model.history.")
+        return self._fit_state
 
     @property
     def settings(self) -> Mapping[str, float]:
@@ -92,22 +103,22 @@ class Model:
 
     def compile(
         self,
-        optimizer: Any = "adam",
-        loss: Any = None,
-        weight_decay: Any = None,
-        momentum: Any = None,
+        optimizer: OptimizerLike = "adam",
+        loss: LossLike = None,
+        weight_decay: SettingValue | None = None,
+        momentum: SettingValue | None = None,
         *,
-        metrics: Any = (),
-        outputs: str | None = None,
+        metrics: MetricsLike = (),
+        outputs: Literal["logits", "log_probs", "probs"] | None = None,
         no_decay: Iterable[str] = (),
         augment: Callable[[Batch], Batch] | None = None,
-        scheduler: Any = None,
+        scheduler: SchedulerLike | None = None,
         clip_grad_norm: float | None = None,
         accumulate: int = 1,
-        precision: str | None = None,
+        precision: Literal["bf16", "fp16"] | None = None,
         torch_compile: bool = False,
         fast: bool = True,
-        **settings: Any,
+        **settings: SettingValue | None,
     ) -> "Model":
         """Choose how to train, with a new optimizer and the present weights. Returns the model.
 
@@ -134,8 +145,12 @@ class Model:
         named = name_metrics(metrics, scorer.output_spec)
         is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
         objective = Objective(self.module, scorer, named, None if is_standard else self.compute_loss)
-        built = build_optimizer(optimizer, objective.parameters(), settings.get("lr"))
-        optimizers = Optimizers({"*": built}, GradScaler(self.device.type) if precision == "fp16" else None)
+        parameters = objective.parameters()
+        optimizers = Optimizers(
+            {"*": build_optimizer(optimizer, parameters, settings.get("lr"))},
+            {parameter: name for name, parameter in parameters.items()},
+            GradScaler(self.device.type) if precision == "fp16" else None,
+        )
         setup = TrainSetup(
             self.module, self.device, objective, optimizers, Settings(objective, optimizers, no_decay), options
         )
@@ -144,23 +159,23 @@ class Model:
         self._setup, self._output_spec = setup, scorer.output_spec
         return self
 
-    def set(self, **settings: Any) -> "Model":
+    def set(self, **settings: SettingValue) -> "Model":
         """Change settings for good, without resetting the optimizer. Returns the model.
 
         Each takes a number, or values by name glob such as `lr={"backbone.*": 1e-5, "*": 1e-3}`.
         """
         setup = self._ready("set")
         setup.settings.set(settings)
-        if not self._is_fitting:
+        if not self._fit_state:
             setup.note_settings()
         return self
 
     def fit(
         self,
-        train: Any,
-        val: Any = None,
+        train: Data,
+        val: Data | float | None = None,
         epochs: int = 1,
-        callbacks: Any = (),
+        callbacks: Callbacks = (),
         *,
         batch_size: BatchSize = None,
         shuffle: bool = True,
@@ -170,7 +185,7 @@ class Model:
         steps_per_epoch: int | None = None,
         eval_train: bool = False,
         check_finite: bool = True,
-        verbose: int | str = "auto",
+        verbose: Verbose = "auto",
     ) -> History:
         """Train from the present weights and optimizer state, and return a new History.
 
@@ -192,45 +207,34 @@ class Model:
         self._check_idle("fit")
         setup = self._ready("fit")
         config = FitConfig(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
-        scheduler = TorchScheduler() if setup.options.scheduler else None
-        hooks = CallbackList([callbacks, scheduler, progress_for(verbose)])
-        run = self._build_loop(train, val, check_finite, config, hooks)
-        before = self.history, self._feature_names, self.epoch
-        self._is_fitting, self._feature_names = True, run.data.schema.feature_names
-        try:
-            return run.fit()
-        except (ValueError, TypeError, OSError):
-            if not run.updates:  # bad input costs nothing, not even the last History
-                self.history, self._feature_names, self.epoch = before
-            raise
-        finally:
-            self._is_fitting = False
+        spec = setup.options.scheduler
+        scheduler = TorchScheduler(spec, setup.settings, setup.options.accumulate) if spec else None
+        return self._fit(train, val, config, check_finite, [callbacks, scheduler, progress_for(verbose)])
 
-    def evaluate(self, data: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> dict[str, float]:
+    def evaluate(self, data: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
         setup = self._ready("evaluate")
-        accelerator = Accelerator() if setup.options.fast else None
-        source = self._open(data, self._schema(check_finite, setup), batch_size, accelerator)
-        signal = accelerator.watch.before_user_code if accelerator else do_nothing
-        evaluator = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=signal)
-        return (accelerator.evaluator(evaluator, repeats=False) if accelerator else evaluator)()
+        accelerator = Accelerator(setup.options.fast)
+        source = accelerator.source(open_source(data, self._schema(check_finite, setup), Batching(batch_size)))
+        plain = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=accelerator.watch.before_user_code)
+        return accelerator.evaluator(plain, repeats=False)()
 
-    def predict(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
+    def predict(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
         """The raw outputs, one per row and in order. A tuple `x` means several inputs.
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
         return self._predict(x, batch_size, check_finite, lambda output_spec, output: output)
 
-    def predict_proba(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
+    def predict_proba(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
         """Probabilities, in the shape of the outputs."""
         return self._predict(x, batch_size, check_finite, OutputSpec.probabilities)
 
-    def predict_classes(self, x: Any, *, batch_size: BatchSize = None, check_finite: bool = True) -> Any:
+    def predict_classes(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
         """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
         return self._predict(x, batch_size, check_finite, OutputSpec.classes)
 
-    def compute_loss(self, batch: Batch) -> Any:
+    def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
 
         Return the loss, or a dict of `"loss"`, optionally `"output"` for the metrics, and further
@@ -240,7 +244,7 @@ class Model:
 
     def find_lr(
         self,
-        train: Any,
+        train: Data,
         start: float = 1e-6,
         end: float = 10.0,
         steps: int = 100,
@@ -257,10 +261,10 @@ class Model:
         """
         self._check_idle("find_lr")
         setup = self._ready("find_lr")
-        stand_in = copy.copy(self)
-        build = partial(stand_in._build_loop, train, None, check_finite)
-        options = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "class_weight": class_weight}
-        return search_lr(stand_in, setup, build, start, end, steps, options)
+        steps = whole_number("steps", steps, least=10)
+        config = FitConfig(steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight)
+        # A stand-in takes the History, so that this model keeps that of its last fit.
+        return search_lr(setup, partial(copy.copy(self)._fit, train, None, config, check_finite), start, end, steps)
 
     def summary(self) -> Summary:
         """Show the layers and their parameter counts."""
@@ -269,63 +273,76 @@ class Model:
             summary.show()
         return summary
 
-    def save(self, path: files.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
-            files.write_state(
-                path, "model", state.model_state(self.module, self._setup, self._output_spec, self._feature_names)
-            )
+            state = model_state(self.module, self._setup, self._output_spec, self._feature_names)
+            files.write_tensors(path, files.pack("model", state))
 
-    def load(self, path: files.PathLike) -> "Model":
+    def load(self, path: PathLike) -> "Model":
         """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
         self._check_idle("load")
-        saved = join_job(self.device).on_first_rank(lambda: files.read_state(path, "model", "checkpoint"))
-        state.check_model_state(path, saved, self.module, self._setup)
-        state.load_model_state(saved, self.module, self._setup, mid_fit=False)
-        self._feature_names = saved["headings"]
-        if self._setup is None and saved["task"]:
-            self._output_spec = OutputSpec(**saved["task"])
+        stored = join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model"))
+        state = files.unpack(path, stored, "model", "checkpoint")
+        check_model_state(path, state, self.module, self._setup)
+        load_model_state(state, self.module, self._setup)
+        self._feature_names = state["feature_names"]
+        if self._setup:
+            self._setup.settings.end_overrides()  # what a schedule had changed does not outlast its fit
+        elif state["outputs"]:
+            self._output_spec = OutputSpec(**state["outputs"][SOLE_OUTPUT])
         return self
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy takes no part in a fit that is under way."""
+        return vars(self) | {"_fit_state": None}
+
+    def _fit(
+        self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
+    ) -> History:
+        """Put a fit together from its plain pieces, each of which the accelerator may wrap, and run it."""
+        setup, dist = self._ready("fit"), join_job(self.device)
+        setup.check_trainable(dist)
+        config.check_data(train, val)
+        accelerator = Accelerator(setup.options.fast)
+        batching = Batching(config.batch_size, config.shuffle, dist=dist)
+        data = open_fit_data(train, val, self._schema(check_finite, setup), batching, accelerator.source)
+        compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
+        step = accelerator.step(TrainStep(setup, dist, compute))
+        plain = evaluators_for(setup, config, data, step.before_user_code)
+        evaluators = {prefix: accelerator.evaluator(each, repeats=True) for prefix, each in plain.items()}
+        loop = FitLoop(self, setup, config, data, step, evaluators, callbacks)
+        for callback in loop.callbacks.by_name.values():
+            callback.model = self
+
+        before = self.history, self._feature_names, self.epoch
+        try:
+            self._fit_state, self._feature_names = FitState(loop), data.schema.feature_names
+            return loop.fit()
+        except (ValueError, TypeError, OSError):
+            # Bad input costs nothing, not even the last History.
+            if self.history is not loop.history or not loop.position.step:
+                self.history, self._feature_names, self.epoch = before
+            raise
+        finally:
+            self._fit_state = None
+
     def _predict(
-        self, x: Any, batch_size: Any, check_finite: bool, read: Callable[[OutputSpec, Tensor], Tensor]
-    ) -> Any:
+        self, x: Data, batch_size: BatchSize, check_finite: bool, read: Callable[[OutputSpec, Tensor], Tensor]
+    ) -> Predictions:
         check_keeps_order(x)
         options = self._setup.options if self._setup else TrainOptions()
         output_spec = self._output_spec or OutputSpec("custom")
         output_spec.width = last_width(self.module)
-        inputs = as_inputs(x)
-        accelerator = Accelerator() if options.fast else None
-        source = self._open(inputs, self._schema(check_finite, None), batch_size, accelerator)
-        predictor = Predictor(
-            self.module, self.device, options, source, partial(read, output_spec), self._rng_to_keep(source)
-        )
-        return like_inputs((accelerator.predictor(predictor) if accelerator else predictor)(), inputs)
-
-    def _build_loop(self, train: Any, val: Any, check_finite: bool, config: FitConfig, hooks: CallbackList) -> FitLoop:
-        """Put a fit together from its plain pieces, and let the accelerator wrap each of them."""
-        setup, dist = self._ready("fit"), join_job(self.device)
-        setup.check_trainable(dist)
-        config.check_data(train, val)
-        accelerator = Accelerator() if setup.options.fast else None
-        batching = Batching(config.batch_size, config.shuffle, dist=dist)
-        wrap = accelerator.source if accelerator else lambda source: source
-        data = open_fit_data(train, val, self._schema(check_finite, setup), batching, wrap)
-        plain_step = TrainStep(setup, dist, CompiledLoss(setup) if setup.options.torch_compile else setup.compute)
-        step = accelerator.step(plain_step) if accelerator else plain_step
-        evaluators = evaluators_for(setup, config, data, step.before_user_code)
-        if accelerator:
-            quick = {name: accelerator.evaluator(each, repeats=True) for name, each in evaluators.items()}
-            return FitLoop(self, setup, config, data, hooks, step, quick)
-        return FitLoop(self, setup, config, data, hooks, step, evaluators)
-
-    def _open(self, data: Data, schema: InputSchema, batch_size: Any, accelerator: Accelerator | None) -> Source:
-        source = open_source(data, schema, Batching(batch_size))
-        return accelerator.source(source) if accelerator else source
+        accelerator, inputs = Accelerator(options.fast), as_inputs(x)
+        source = accelerator.source(open_source(inputs, self._schema(check_finite, None), Batching(batch_size)))
+        rng = self._rng_to_keep(source)
+        plain = Predictor(self.module, self.device, options, source, partial(read, output_spec), rng)
+        return like_inputs(accelerator.predictor(plain)(), inputs)
 
     def _rng_to_keep(self, source: Source) -> RNGState | None:
         """A pass that a callback makes must not change what the fit draws."""
-        return RNGState(self.device, source.generator) if self._is_fitting else None
+        return RNGState(self.device, source.generator) if self._fit_state else None
 
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
@@ -341,5 +358,5 @@ class Model:
         return self._setup
 
     def _check_idle(self, action: str) -> None:
-        if self._is_fitting:
+        if self._fit_state:
             raise ValueError(f"{action} cannot be called during a fit. To change a setting, use model.set(...).")

@@ -7,7 +7,10 @@ from unittest import mock
 import torch
 
 from fitkit.accel.fused import FusedUpdate
+from fitkit.accel.guards import Guards
+from fitkit.accel.loaders import _LoaderArrays
 from fitkit.accel.replay import Replay
+from fitkit.accel.sources import ReadAhead
 
 
 @contextmanager
@@ -23,7 +26,14 @@ def counting_shortcuts():
     def fused(update, has_stepped):
         counts["fused updates"] += has_stepped
 
+    def guarded(guards, change):
+        counts["guard checks"] += 1
+
+    def unwrapped(source, _):
+        counts["passes of a loader as arrays"] += isinstance(source.plain, _LoaderArrays)
+
     spies = [(Replay, "needs_check", replayed), (Replay, "check", checked), (FusedUpdate, "step", fused)]
+    spies += [(Guards, "check", guarded), (ReadAhead, "read_in", unwrapped)]
     with ExitStack() as patches:
         for owner, name, note in spies:
             patches.enter_context(mock.patch.object(owner, name, _noting(getattr(owner, name), note)))

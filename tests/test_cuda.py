@@ -43,9 +43,12 @@ def test_small_steps_replay_as_graphs_and_never_wait_for_the_host(streamed, monk
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
 
-    class Strict(fitkit.engine.callback.RunCallback):
-        def after_update(self):
-            torch.cuda.set_sync_debug_mode("error" if 10 < self.run.batch < 350 else "default")
+    class Strict(fitkit.Callback):
+        """Replays 16 and 256 are checked against real calls, which does wait."""
+
+        @fitkit.read_only
+        def on_optimizer_step(self, step):
+            torch.cuda.set_sync_debug_mode("error" if 30 < step < 250 else "default")
 
     try:
         fit(

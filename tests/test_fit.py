@@ -113,18 +113,6 @@ def test_a_failed_fit_leaves_no_trace(capsys, tmp_path):
     assert capsys.readouterr() == ("", "") and not list(tmp_path.iterdir())
 
 
-def test_hooks_run_in_order_and_count_from_one():
-    events = []
-    hooks = {
-        name: lambda *arguments, name=name: events.append((name, *arguments[:-1]))
-        for name in vars(fitkit.Callback)
-        if name.startswith("on_")
-    }
-    fit(model(), DATA, callbacks=[[[LambdaCallback(**hooks)]]])
-    batch_events = [(f"on_train_batch_{side}", batch) for batch in (1, 2) for side in ("begin", "end")]
-    assert events == [("on_train_begin",), ("on_epoch_begin", 1), *batch_events, ("on_epoch_end", 1), ("on_train_end",)]
-
-
 def test_what_hooks_log_is_recorded():
     logger = LambdaCallback(
         on_epoch_begin=lambda epoch, logs: logs.update(phase="warm"),

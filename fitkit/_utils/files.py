@@ -13,8 +13,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-PathLike = str | os.PathLike[str]
-VERSIONS = {"history": 1, "model": 1, "checkpoint": 1}
+from fitkit._utils.migrations import MIGRATIONS
+from fitkit._utils.names import abridged
+from fitkit._utils.types import PathLike, StateDict
+
 _ARRAY = "numpy.ndarray"
 
 
@@ -54,11 +56,17 @@ def remove_partials(path: Path) -> None:
             file.unlink(missing_ok=True)
 
 
-def stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"fitkit.{kind}", "version": VERSIONS[kind]}
+def stamp(kind: str) -> StateDict:
+    return {"format": f"fitkit.{kind}", "version": len(MIGRATIONS[kind]) + 1}
 
 
-def check_stamp(path: PathLike, content: Any, *kinds: str) -> None:
+def pack(kind: str, state: StateDict) -> StateDict:
+    """A state as it is stored: with its format and version, and only in types that load safely."""
+    return stamp(kind) | dict(storable(state, kind))
+
+
+def unpack(path: PathLike, content: object, *kinds: str) -> StateDict:
+    """A stored state of one of these kinds, in the present format."""
     found = content.get("format") if isinstance(content, dict) else None
     kind = next((kind for kind in kinds if found == f"fitkit.{kind}"), None)
     if kind is None:
@@ -66,11 +74,26 @@ def check_stamp(path: PathLike, content: Any, *kinds: str) -> None:
             f"{path} is not a fitkit {kinds[0]} file (its format is {found!r}). "
             "A plain state_dict loads with module.load_state_dict(torch.load(path))."
         )
-    if content.get("version") != VERSIONS[kind]:
+    state: StateDict = content if kind == "history" else _with_arrays(content)  # type: ignore[assignment]
+    version, latest = state.get("version"), stamp(kind)["version"]
+    if type(version) is not int or not 1 <= version <= latest:
         raise ValueError(
-            f"{path} has format version {content.get('version')!r}, and this fitkit reads "
-            f"version {VERSIONS[kind]}. Upgrade fitkit to open it."
+            f"{path} has format version {version!r}, and this fitkit reads versions up to {latest}. "
+            "Upgrade fitkit to open it."
         )
+    for migrate in MIGRATIONS[kind][version - 1 :]:
+        state = migrate(state)
+    return state
+
+
+def check_same(path: PathLike, saved: Mapping[str, object], present: Mapping[str, object]) -> None:
+    differences = [
+        f"{name}: {saved.get(name)} there, {present.get(name)} here"
+        for name in {**saved, **present}
+        if saved.get(name) != present.get(name)
+    ]
+    if differences:
+        raise ValueError(f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}.")
 
 
 def write_tensors(path: PathLike, content: Any) -> None:
@@ -84,11 +107,7 @@ def write_tensors(path: PathLike, content: Any) -> None:
             raise
 
 
-def write_state(path: PathLike, kind: str, state: dict[str, Any]) -> None:
-    write_tensors(path, stamp(kind) | storable(state, kind))
-
-
-def read_state(path: PathLike, *kinds: str) -> dict[str, Any]:
+def read_tensors(path: PathLike, kind: str) -> StateDict:
     with open(path, "rb") as file:
         try:
             # torch.load does not verify the archive's checksums.
@@ -96,11 +115,10 @@ def read_state(path: PathLike, *kinds: str) -> dict[str, Any]:
                 if member := archive.testzip():
                     raise zipfile.BadZipFile(f"wrong checksum for {member}")
             file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content: StateDict = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
-            raise ValueError(f"{path} is damaged, or is not a fitkit {kinds[0]} file: {error}") from error
-    check_stamp(path, content, *kinds)
-    return dict(_with_arrays(content))
+            raise ValueError(f"{path} is damaged, or is not a fitkit {kind} file: {error}") from error
+    return content
 
 
 def storable(value: Any, where: str) -> Any:

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from fitkit._utils import private
+
 
 def end_layer(module: nn.Module, end: int) -> nn.Module:
     """The layer that surely runs first (0) or last (-1), as far as plain Sequentials show."""
@@ -21,10 +23,17 @@ def last_width(module: nn.Module) -> int | None:
     return next((width for width in reversed(widths) if isinstance(width, int)), None)
 
 
-def doubled_activation(module: nn.Module, loss: object) -> str | None:
-    """A remark on a last layer whose work the loss does again, as a Keras habit would have it."""
+def doubled_activation(module: nn.Module, loss: object) -> nn.Module | None:
+    """A last layer whose work the loss does again, as a Keras habit would have it."""
     last = end_layer(module, -1)
     pairs = ((nn.Softmax, nn.CrossEntropyLoss), (nn.Sigmoid, nn.BCEWithLogitsLoss))
-    if any(type(last) is layer and type(loss) is kind for layer, kind in pairs):
-        return f"The loss takes logits, so the final {type(last).__name__} is applied twice: remove it"
-    return None
+    return last if (type(last), type(loss)) in pairs else None
+
+
+def describe_layer(layer: nn.Module) -> str:
+    """What tells a layer from others, apart from its tensors."""
+    # Dropout rates are settings, a lazy layer changes its name, and a user's repr may hold anything.
+    kind = getattr(layer, "cls_to_become", None) or type(layer)
+    has_own_tensors = any(private.members(layer)[:2])
+    is_described = kind.__module__.startswith("torch.nn") and not isinstance(layer, private.Dropout)
+    return f"{kind.__name__}({layer.extra_repr()})" if is_described and not has_own_tensors else kind.__name__

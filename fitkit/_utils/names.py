@@ -1,6 +1,6 @@
 """Choosing layers and parameters by name or glob."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 
@@ -22,3 +22,12 @@ def select(option: str, pattern: str, names: Collection[str]) -> list[str]:
 def abridged(names: Collection[object], most: int = 20) -> str:
     shown = ", ".join(map(repr, list(names)[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def described_options(options: Mapping[str, object]) -> dict[str, str]:
+    """The options of a torch object as text. Flags that are off are left out, since each torch release adds some."""
+    return {
+        name: repr(value)
+        for name, value in options.items()
+        if not (name.startswith("_") or name == "training" or value is None or value is False)
+    }

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fitkit._utils.types import StateDict
+
 # The generators belong to the process, so seeded fits on several threads must take turns.
 ONE_FIT_AT_A_TIME = threading.RLock()
 
@@ -21,7 +23,7 @@ class RNGState:
         self.device, self.extra, self.torch_only = device, extra, torch_only
         self._backend: Any = None if device.type == "cpu" else torch.get_device_module(device)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         state: dict[str, Any] = {"torch": torch.default_generator.get_state()}
         if self._backend:
             state[self.device.type] = self._backend.get_rng_state(self.device)
@@ -31,7 +33,7 @@ class RNGState:
             state |= {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         torch.default_generator.set_state(state["torch"])
         if self.device.type in state:
             self._backend.set_rng_state(state[self.device.type], self.device)

@@ -21,14 +21,20 @@ from fitkit.engine.step import Step, TrainStep
 
 
 class Accelerator:
-    """Wraps the pieces of one fit, evaluation or prediction, which then share one `UserCodeWatch`."""
+    """Wraps the pieces of one fit, evaluation or prediction, which then share one `UserCodeWatch`.
 
-    def __init__(self) -> None:
+    Unless it is `enabled`, every piece stays the plain one.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
         self.watch = UserCodeWatch()
         self._tables = ResidentTables(self.watch)
         self._threads = ThreadLimit(self.watch)
 
     def source(self, plain: Source) -> Source:
+        if not self.enabled:
+            return plain
         if isinstance(plain, ArraySource) and not plain.table.is_trainable:
             return ReadAhead(plain, self.watch, self._tables)
         if isinstance(plain, LoaderSource):
@@ -36,10 +42,12 @@ class Accelerator:
         return Watched(plain, self.watch)
 
     def step(self, plain: TrainStep) -> Step:
-        return FastStep(plain, self.watch, self._threads)
+        return FastStep(plain, self.watch, self._threads) if self.enabled else plain
 
     def evaluator(self, plain: Evaluator, *, repeats: bool) -> Callable[[], dict[str, float]]:
         """With `repeats` it serves a fit, whose step puts the number of threads back when the fit ends."""
+        if not self.enabled:
+            return plain
         setup, threads = plain.setup, self._threads if repeats else None
         cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
         # Only torch's own losses are known to give the same mean at any batch size.
@@ -48,5 +56,7 @@ class Accelerator:
         return FastPass(plain, cache, forward if may_merge else None, repeats)
 
     def predictor(self, plain: Predictor) -> Callable[[], Any]:
+        if not self.enabled:
+            return plain
         cache = TraceCache(plain.compute, partial(inspect_code, plain.modes.module), self.watch, plain.device)
         return FastPass(plain, cache, plain.forward, repeats=False)

@@ -20,7 +20,7 @@ class FusedOptimizers(Optimizers):
     """The same optimizers, stepped by a fused kernel where there is one. Any other step is the user's code."""
 
     def __init__(self, plain: Optimizers, watch: UserCodeWatch) -> None:
-        super().__init__(plain.by_glob, plain.scaler)
+        super().__init__(plain.by_glob, plain.names, plain.scaler)
         self.watch = watch
         self.updates = 0
         self._fused = [FusedUpdate(optimizer, watch, allowed=not plain.scaler) for optimizer in plain]

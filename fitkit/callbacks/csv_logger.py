@@ -2,15 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from fitkit._utils import files
-from fitkit.callbacks.writer import claim, claim_state
-from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit._utils.types import PathLike
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.history import csv_bytes
 
 
-class CSVLogger(RunCallback):
+class CSVLogger(Callback):
     """Keep a file equal to `history.to_csv(path)` after every epoch, also across a resume.
 
     Args:
@@ -23,22 +21,28 @@ class CSVLogger(RunCallback):
         ```
     """
 
-    stage = Stage.OUTPUT
+    priority = Priority.OUTPUT
 
-    def __init__(self, path: files.PathLike, overwrite: bool = False) -> None:
+    def __init__(self, path: PathLike, overwrite: bool = False) -> None:
         self.path, self.overwrite = Path(path), overwrite
-
-    def attach(self) -> None:
-        claim(self, self.path, self.overwrite)
         self._header: list[str] = []
 
-    def started(self) -> None:
-        if self.run.epoch:  # the file may have run ahead of the checkpoint
-            self.on_epoch_end(self.run.epoch, {})
+    def on_setup(self) -> None:
+        self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
+        self._header = []
 
+    @read_only
+    def on_train_begin(self, logs: Logs) -> None:
+        if completed := self.model.fit_state.completed_epochs:  # the file may have run ahead of the checkpoint
+            self._write(completed)
+
+    @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        history = self.run.history
-        if self.run.dist.rank:
+        self._write(epoch)
+
+    def _write(self, epoch: int) -> None:
+        history = self.model.fit_state.history
+        if self.model.fit_state.dist.rank:
             return
         if list(history) != self._header or not self.path.exists():
             history.to_csv(self.path)
@@ -51,6 +55,3 @@ class CSVLogger(RunCallback):
         except OSError:
             os.truncate(self.path, size)  # no half of a row
             raise
-
-    def state_dict(self) -> dict[str, Any]:
-        return claim_state(self, self.path)

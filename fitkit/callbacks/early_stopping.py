@@ -1,11 +1,11 @@
 """Stopping when validation stops improving."""
 
-from typing import Any
-
 from fitkit._utils.checks import whole_number
 from fitkit._utils.snapshot import Snapshot, restore_snapshot, take_snapshot
-from fitkit.callbacks.monitor import Monitor
-from fitkit.engine.callback import Logs
+from fitkit._utils.types import StateDict
+from fitkit.callbacks.monitor import Mode, Monitor
+from fitkit.engine.callback import Logs, read_only
+from fitkit.outcome import Plateau
 
 
 class EarlyStopping(Monitor):
@@ -34,7 +34,7 @@ class EarlyStopping(Monitor):
         patience: int = 5,
         min_delta: float = 0.0,
         restore_best: bool = True,
-        mode: str = "auto",
+        mode: Mode = "auto",
         consecutive: bool = True,
         start_from_epoch: int = 1,
     ) -> None:
@@ -44,38 +44,41 @@ class EarlyStopping(Monitor):
         self.restore_best = restore_best
         self._best_weights: Snapshot | None = None
 
-    def attach(self) -> None:
-        super().attach()
+    def on_setup(self) -> None:
+        super().on_setup()
         self._best_weights = None
-        self.run.notes.monitor = self.run.notes.monitor or self.monitor  # of several stoppers, the last names the best
+        fit = self.model.fit_state
+        fit.outcome.monitor = self.monitor  # of several stoppers, the last names the best epoch
+        fit.add_finalizer(self._conclude)
 
+    @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if epoch < self.start_from_epoch or not self.judge(epoch, logs):
             return
+        fit = self.model.fit_state
         if self.standing.best_epoch == epoch:
-            if self.run.notes.monitor == self.monitor:
-                self.run.history.best_epoch = epoch
+            if fit.outcome.monitor == self.monitor:
+                fit.history.best_epoch = epoch
             if self.restore_best:
                 self._best_weights = take_snapshot(self.model.module)
-        if self.standing.bad_epochs >= max(self.patience, 1):
-            self.model.stop_training = True
-            self.run.history.stop_reason = "early_stopping"
+        if self._is_out_of_patience():
+            fit.stop("early_stopping")
 
-    def finish(self) -> None:
-        bad = self.standing.bad_epochs
-        if self.run.history.stop_reason == "early_stopping" and bad >= max(self.patience, 1):
-            run_of = f"{bad} {'check' if bad == 1 else 'checks'}{' in a row' * (self.consecutive and bad > 1)}"
-            margin = f" by {self.min_delta:g}" if self.min_delta else ""
-            self.run.notes.why_stopped = f"{self.monitor} did not improve{margin} in {run_of}"
-        if self._best_weights is not None:
-            restore_snapshot(self.model.module, self._best_weights)
-            self.run.history.best_epoch, self.run.notes.monitor = self.standing.best_epoch, self.monitor
-            self.run.notes.weights_kept = f"the weights of epoch {self.standing.best_epoch}, the best"
-            self._best_weights = None
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return super().state_dict() | {"best_weights": self._best_weights}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self._best_weights = state["best_weights"] if self.restore_best else None
+
+    def _is_out_of_patience(self) -> bool:
+        return self.standing.bad_epochs >= max(self.patience, 1)
+
+    def _conclude(self) -> None:
+        fit = self.model.fit_state
+        if fit.stop_reason == "early_stopping" and self._is_out_of_patience():
+            fit.outcome.plateau = Plateau(self.monitor, self.standing.bad_epochs, self.min_delta, self.consecutive)
+        if self._best_weights is not None:
+            restore_snapshot(self.model.module, self._best_weights)
+            fit.history.best_epoch, self._best_weights = self.standing.best_epoch, None
+            fit.outcome.weights, fit.outcome.monitor = "best", self.monitor

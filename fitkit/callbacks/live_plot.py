@@ -4,14 +4,15 @@ import time
 from pathlib import Path
 
 from fitkit._utils import files
+from fitkit._utils.types import PathLike
 from fitkit.display import notebook
-from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
 
 FEWEST_SECONDS = 1.0
 WAIT_PER_DRAWING = 10  # so that drawing takes at most a tenth of the time
 
 
-class LivePlot(RunCallback):
+class LivePlot(Callback):
     """Redraw `history.plot(*names)` in place in a notebook, or to the picture at `path`.
 
     Example:
@@ -20,12 +21,12 @@ class LivePlot(RunCallback):
         ```
     """
 
-    stage = Stage.OUTPUT
+    priority = Priority.OUTPUT
 
-    def __init__(self, *names: str, path: files.PathLike | None = None) -> None:
+    def __init__(self, *names: str, path: PathLike | None = None) -> None:
         self.names, self.path = names, path
 
-    def attach(self) -> None:
+    def on_setup(self) -> None:
         if self.path is None and not notebook.is_active():
             raise ValueError("Outside a notebook, LivePlot needs a file to draw to: LivePlot(path='curves.png').")
         if self.path is not None:
@@ -33,19 +34,21 @@ class LivePlot(RunCallback):
         self._output = notebook.Output()
         self._next_time = 0.0
 
+    @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if (start := time.monotonic()) >= self._next_time and self.run.config.validates(epoch):
+        if (start := time.monotonic()) >= self._next_time and self.model.fit_state.validates(epoch):
             self._draw()
             self._next_time = start + max(FEWEST_SECONDS, WAIT_PER_DRAWING * (time.monotonic() - start))
 
     def on_train_end(self, logs: Logs) -> None:
-        if self.run.epoch:
+        if self.model.fit_state.completed_epochs:
             self._draw()
 
     def _draw(self) -> None:
         from fitkit.display import figures, plots
 
-        if self.run.dist.rank == 0:
-            figure = plots.draw({"": self.run.history}, self.names, self.path, None, in_pyplot=False)
+        fit = self.model.fit_state
+        if fit.dist.rank == 0:
+            figure = plots.draw({"": fit.history}, self.names, self.path, None, in_pyplot=False)
             if self.path is None:
                 self._output.show({"image/png": figures.as_png(figure), "text/plain": repr(figure)})

@@ -1,9 +1,8 @@
 """Lowering the learning rate when validation stalls."""
 
-from typing import Any
-
 from fitkit._utils.checks import number, whole_number
-from fitkit.callbacks.monitor import Monitor
+from fitkit._utils.types import StateDict
+from fitkit.callbacks.monitor import Mode, Monitor
 from fitkit.engine.callback import Logs
 
 
@@ -33,7 +32,7 @@ class ReduceLROnPlateau(Monitor):
         min_delta: float = 1e-4,
         cooldown: int = 0,
         min_lr: float = 0.0,
-        mode: str = "auto",
+        mode: Mode = "auto",
     ) -> None:
         super().__init__(monitor, mode, min_delta)
         self.factor = number("factor", factor, below=1, positive=True)
@@ -42,10 +41,10 @@ class ReduceLROnPlateau(Monitor):
         self.min_lr = number("min_lr", min_lr)
         self._cooldown_left = 0
 
-    def attach(self) -> None:
-        super().attach()
+    def on_setup(self) -> None:
+        super().on_setup()
         self._cooldown_left = 0
-        self.run.steer("lr", "ReduceLROnPlateau")
+        self._lr = self.model.fit_state.override("lr", by="ReduceLROnPlateau")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self.judge(epoch, logs):
@@ -55,12 +54,12 @@ class ReduceLROnPlateau(Monitor):
             self.standing.bad_epochs = 0
         lr = self.model.settings["lr"]
         if self.standing.bad_epochs >= max(self.patience, 1) and lr > self.min_lr:
-            self.run.setup.settings.steer("lr", max(lr * self.factor, self.min_lr))
+            self._lr.set(max(lr * self.factor, self.min_lr))
             self.standing.bad_epochs, self._cooldown_left = 0, self.cooldown
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return super().state_dict() | {"cooldown_left": self._cooldown_left}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         self._cooldown_left = state["cooldown_left"]

@@ -1,14 +1,13 @@
 """Saving the best weights."""
 
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from fitkit._utils import files
-from fitkit.callbacks.monitor import Monitor
-from fitkit.callbacks.writer import claim, claim_state
-from fitkit.engine.callback import Logs, Stage
+from fitkit._utils.types import PathLike
+from fitkit.callbacks.monitor import Mode, Monitor
+from fitkit.engine.callback import Logs, Priority, read_only
 
 
 class SaveBest(Monitor):
@@ -27,24 +26,20 @@ class SaveBest(Monitor):
         ```
     """
 
-    stage = Stage.OUTPUT
+    priority = Priority.OUTPUT
 
-    def __init__(
-        self, path: files.PathLike, monitor: str = "val_loss", mode: str = "auto", overwrite: bool = False
-    ) -> None:
+    def __init__(self, path: PathLike, monitor: str = "val_loss", mode: Mode = "auto", overwrite: bool = False) -> None:
         super().__init__(monitor, mode)
         self.path, self.overwrite = Path(path), overwrite
 
-    def attach(self) -> None:
-        super().attach()
-        claim(self, self.path, self.overwrite)
+    def on_setup(self) -> None:
+        super().on_setup()
+        self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
 
+    @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.run.dist.rank == 0:
+        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.model.fit_state.dist.rank == 0:
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
             weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})
             files.write_tensors(self.path, weights)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | claim_state(self, self.path)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 from fitkit._utils.checks import number, whole_number
-from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.engine.callback import Callback, Logs, Priority
 from fitkit.optim.optimizers import reset_optimizer
-from fitkit.optim.settings import check_name, check_value
+from fitkit.optim.settings import Override, check_name, check_value
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Ramp:
         return self.start if self.start == self.end else self.start * (1 - progress) + self.end * progress
 
 
+Course: TypeAlias = Mapping[int, float] | Callable[[int], float] | Ramp
+
+
 def linear(start: float, end: float) -> Ramp:
     """For `Schedule`: a straight line from `start` in the first epoch to `end` in the last."""
     return Ramp(number("start", start), number("end", end), is_cosine=False)
@@ -36,7 +39,7 @@ def cosine(start: float, end: float) -> Ramp:
     return Ramp(number("start", start), number("end", end), is_cosine=True)
 
 
-class Schedule(RunCallback):
+class Schedule(Callback):
     """Change settings at the start of epochs, for the length of one fit.
 
     Args:
@@ -50,44 +53,43 @@ class Schedule(RunCallback):
         ```
     """
 
-    stage = Stage.SETTINGS
+    priority = Priority.SETTINGS
 
-    def __init__(
-        self, reset_optimizer: bool = False, **settings: Mapping[int, float] | Callable[[int], float] | Ramp
-    ) -> None:
+    def __init__(self, reset_optimizer: bool = False, **settings: Course) -> None:
         if not settings or not isinstance(reset_optimizer, bool):
             raise TypeError("Schedule takes settings as keywords, such as Schedule(weight_decay={5: 0.01}).")
         self.reset_optimizer = reset_optimizer
         self.settings = {name: _checked(name, course) for name, course in settings.items()}
+        self._overrides: dict[str, Override] = {}
 
-    def attach(self) -> None:
-        for name in self.settings:
-            self.run.steer(name, "a Schedule")
+    def on_setup(self) -> None:
+        fit = self.model.fit_state
+        self._overrides = {name: fit.override(name, by="a Schedule") for name in self.settings}
+        fit.add_finalizer(self._conclude)
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         changed = False
         for name, course in self.settings.items():
             if isinstance(course, Ramp):
-                value = course.at(epoch, self.run.config.epochs)
+                value = course.at(epoch, self.model.fit_state.epochs)
             elif callable(course):
                 value = course(epoch)
-            elif (value := course.get(epoch)) is None:
+            elif epoch in course:
+                value = course[epoch]
+            else:
                 continue
-            changed |= self.run.setup.settings.steer(name, check_value(name, value))
-        if changed and self.reset_optimizer:
+            changed |= self._overrides[name].set(value)
+        if changed and self.reset_optimizer and self.model.optimizer:
             reset_optimizer(self.model.optimizer)
 
-    def finish(self) -> None:
+    def _conclude(self) -> None:
+        fit = self.model.fit_state
         for name, course in self.settings.items():
-            later = [epoch for epoch in course if epoch > self.model.epoch] if isinstance(course, dict) else []
-            if later:
-                first = min(later)
-                self.run.notes.remarks.append(
-                    f"The change of {name} to {course[first]:g} at epoch {first} was never reached."
-                )
+            if isinstance(course, Mapping) and (later := [epoch for epoch in course if epoch > fit.epoch]):
+                fit.outcome.unreached[name] = min(later), course[min(later)]
 
 
-def _checked(name: str, course: Any) -> Any:
+def _checked(name: str, course: Course) -> Course:
     check_name(name)
     if isinstance(course, Mapping):
         return {whole_number(f"An epoch of {name}", at): check_value(name, value) for at, value in course.items()}

@@ -1,14 +1,18 @@
 """Logging to TensorBoard."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fitkit._utils import files
 from fitkit._utils.checks import require
-from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit._utils.types import PathLike
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
-class TensorBoard(RunCallback):
+class TensorBoard(Callback):
     """Write each logged number as a scalar under its History name, with the epoch as the step.
 
     It needs the `tensorboard` package. Use one folder for each run.
@@ -19,32 +23,33 @@ class TensorBoard(RunCallback):
         ```
     """
 
-    stage = Stage.OUTPUT
+    priority = Priority.OUTPUT
 
-    def __init__(self, log_dir: files.PathLike) -> None:
+    def __init__(self, log_dir: PathLike) -> None:
         self.log_dir = Path(log_dir)
-        self._writer: Any = None
+        self._writer: SummaryWriter | None = None
 
-    def attach(self) -> None:
+    def on_setup(self) -> None:
         require("tensorboard", "TensorBoard")
-        self.run.dist.on_first_rank(lambda: files.check_writable(self.log_dir / "events"))
+        fit = self.model.fit_state
+        fit.dist.on_first_rank(lambda: files.check_writable(self.log_dir / "events"))
+        fit.add_finalizer(self._close)
 
-    def started(self) -> None:
+    @read_only
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        if self.run.dist.rank == 0:
-            # On a resume, hide the epochs that were logged after the checkpoint.
-            purge_step = self.run.epoch + 1 if self.run.storage.resume else None
-            self._writer = SummaryWriter(self.log_dir, purge_step=purge_step)
+        fit = self.model.fit_state
+        if fit.dist.rank:
+            return
+        # On a resume, hide the epochs that were logged after the checkpoint.
+        self._writer = self._writer or SummaryWriter(self.log_dir, purge_step=epoch if fit.is_resumed else None)
+        for name, value in fit.history.row(epoch).items():
+            if isinstance(value, int | float):
+                self._writer.add_scalar(name, value, epoch)
+        self._writer.flush()
 
-    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._writer:
-            for name, value in self.run.history.row(epoch).items():
-                if isinstance(value, int | float):
-                    self._writer.add_scalar(name, value, epoch)
-            self._writer.flush()
-
-    def finish(self) -> None:
+    def _close(self) -> None:
         if self._writer:
             self._writer.close()
             self._writer = None

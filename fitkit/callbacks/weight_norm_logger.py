@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from torch import Tensor
 from fitkit._utils import private
 from fitkit._utils.checks import number, whole_number
 from fitkit._utils.names import select
-from fitkit.engine.callback import Logs, RunCallback, Stage
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.optim.weight_rules import weights_of
 
 
-class WeightNormLogger(RunCallback):
+class WeightNormLogger(Callback):
     """Log `weight_norm`, over all weights with two or more dimensions, and `weight_norm/<parameter>`.
 
     Args:
@@ -31,25 +30,27 @@ class WeightNormLogger(RunCallback):
         ```
     """
 
-    stage = Stage.SETTINGS
+    priority = Priority.SETTINGS
 
     def __init__(
         self, layers: str | Iterable[str] | None = None, every: int = 1, p: float = 2, grads: bool = False
     ) -> None:
-        is_several = isinstance(layers, Iterable) and not isinstance(layers, str)
-        self.layers: list[Any] = [] if layers is None else list(layers) if is_several else [layers]
+        if layers is None:
+            layers = []
+        self.layers = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
         self.every = whole_number("every", every)
         self.p = p if p == math.inf else number("p", p, positive=True)
         self.grads = grads
 
-    def attach(self) -> None:
+    def on_setup(self) -> None:
         parameters, self._weights = dict(self.model.module.named_parameters()), weights_of(self.model.module)
         self._chosen = {} if self.layers else dict(self._weights)
         for pattern in self.layers:
             names = select("layers", pattern, parameters)
             self._chosen |= {name: parameters[name] for name in [n for n in names if n in self._weights] or names}
-        self.run.notes.announced |= {"weight_norm", *(f"weight_norm/{name}" for name in self._chosen)}
+        self.model.fit_state.expected_logs |= {"weight_norm", *(f"weight_norm/{name}" for name in self._chosen)}
 
+    @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if epoch % self.every:
             return

@@ -1,20 +1,28 @@
 """This process's place among the processes of a job, and its share of each batch."""
 
+import atexit
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from fitkit.data.batch import Batch, count_rows, map_tensors
 
 T = TypeVar("T")
+Count = TypeVar("Count", bound=float | Tensor)
 
 
 @dataclass(frozen=True)
 class DistContext:
-    """With one process, which is the default, every method does nothing."""
+    """The processes that share a fit. With one process, which is the default, no method has anything to do.
+
+    Attributes:
+        rank: This process's number, from 0. Only rank 0 should print or write.
+        size: The number of processes.
+    """
 
     rank: int = 0
     size: int = 1
@@ -39,12 +47,13 @@ class DistContext:
         return result  # type: ignore[no-any-return]
 
     def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def sum(self, value: Any) -> Any:
+    def sum(self, value: Count) -> Count | float:
         """The sum of one number from each rank."""
         if self.size == 1:
             return value
@@ -76,3 +85,27 @@ class DistContext:
 
 
 SINGLE_PROCESS = DistContext()
+
+
+def join_job(device: torch.device) -> DistContext:
+    """This process's place in the job, joining torchrun's process group if the script has not."""
+    if not distributed.is_available():
+        return SINGLE_PROCESS
+    if not distributed.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
+            return SINGLE_PROCESS
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return DistContext(
+        distributed.get_rank(),
+        distributed.get_world_size(),
+        str(device) if distributed.get_backend() == "nccl" else "cpu",
+    )
+
+
+def is_first_rank() -> bool:
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"

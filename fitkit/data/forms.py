@@ -6,7 +6,6 @@ from functools import partial
 from numbers import Number
 from typing import Any, Literal, Protocol, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, batch_sizes
-from fitkit.data.batch import Batch, as_batch, leaves, map_tensors
+from fitkit.data.batch import Batch, as_batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.schema import InputSchema, is_nested_numbers
@@ -87,38 +86,6 @@ def array_source(table: Table, batching: Batching, subset: Tensor | None = None)
     sizes = batch_sizes(rows, batching.size_for(rows), join_lone_row=batching.join_lone_row)
     order = partial(_shuffled, rows) if batching.shuffle and len(sizes) > 1 else lambda: None
     return ArraySource(table, sizes, order, subset, batching.dist)
-
-
-def check_keeps_order(data: Any) -> None:
-    """Predictions must line up with the rows."""
-    if not isinstance(data, DataLoader):
-        return
-    batches: Any = data.batch_sampler
-    sampler = getattr(batches, "sampler", batches) if batches is not None else data.sampler
-    is_in_order = isinstance(data.dataset, IterableDataset) or type(sampler) is torch_data.SequentialSampler
-    if not is_in_order or getattr(batches, "drop_last", False) or not getattr(data, "in_order", True):
-        raise ValueError(
-            "predict gives one output per row, in order, but this loader may shuffle or drop rows. "
-            "Use DataLoader(dataset, shuffle=False, drop_last=False), or pass the dataset itself."
-        )
-
-
-def as_inputs(x: Any) -> Any:
-    """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
-    first = x[0] if isinstance(x, list) and x else None
-    is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
-    return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
-
-
-def like_inputs(outputs: Any, inputs: Any) -> Any:
-    """Outputs as NumPy arrays for NumPy, pandas and lists, or else as tensors where the inputs are."""
-    if not isinstance(inputs, Batch):
-        return outputs
-    firsts = [leaf[0] if isinstance(leaf, list) else leaf for leaf in leaves(inputs, lists=False)]
-    tensors = [leaf for leaf in firsts if isinstance(leaf, Tensor)]
-    if tensors:
-        return map_tensors(lambda output: output.to(tensors[0].device), outputs)
-    return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
 
 
 def check_repeatable(name: str, data: Any) -> None:

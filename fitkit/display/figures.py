@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fitkit._utils import files
+from fitkit._utils.types import PathLike
 from fitkit.display.text import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -84,7 +85,7 @@ def labelled(label: str | None) -> dict[str, Any]:
     return {"label": label, "gid": "labelled"} if label else {}
 
 
-def save(figure: Figure, path: files.PathLike | None) -> Figure:
+def save(figure: Figure, path: PathLike | None) -> Figure:
     if path is not None:
         with files.atomic(path) as file:
             figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=DPI)

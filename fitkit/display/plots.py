@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fitkit._utils.files import PathLike
 from fitkit._utils.names import abridged
+from fitkit._utils.types import PathLike
 from fitkit.display.figures import GREY, LEGEND_ROWS, PALETTE, colours, dress, labelled, panels, save
 from fitkit.history import History
 from fitkit.optim.settings import TABLE

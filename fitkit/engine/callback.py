@@ -1,24 +1,58 @@
-"""The hooks of a fit, and the order in which callbacks get them."""
+"""The one protocol through which anything takes part in a fit."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from fitkit._utils.types import StateDict
 
 if TYPE_CHECKING:
-    from fitkit.engine.loop import FitLoop
+    from fitkit.model import Model
 
-Logs = dict[str, Any]
+Logs: TypeAlias = dict[str, Any]
+"""The `logs` of a hook: numbers, or text, by name."""
+Hook = TypeVar("Hook", bound=Callable[..., object])
+
+
+class Priority(IntEnum):
+    """Where a callback runs among the others. Lower numbers run first, and any number in between will do.
+
+    Attributes:
+        WEIGHTS: Puts in place the weights that the others will see.
+        SETTINGS: Changes settings, or logs values for the others.
+        DEFAULT: Your own callbacks, unless they choose otherwise.
+        MONITOR: Judges the epoch. From here on, all processes have the same `logs`.
+        OUTPUT: Writes or shows the epoch, which from here on is in the History.
+        CHECKPOINT: Saves the fit, with the state of every earlier callback.
+    """
+
+    WEIGHTS = -200
+    SETTINGS = -100
+    DEFAULT = 0
+    MONITOR = 100
+    OUTPUT = 200
+    CHECKPOINT = 300
+
+
+def read_only(hook: Hook) -> Hook:
+    """Declare that a hook only reads, which spares fitkit from looking for changes after it.
+
+    Such a hook may log, stop the fit and change its own callback. It must not change the module, the
+    optimizer, the settings or the data, and must copy any `.grad` that it keeps.
+    """
+    hook.read_only_hook = hook  # type: ignore[attr-defined]  # a wrapper that copies this is not the hook itself
+    return hook
 
 
 class Callback:
     """The base class of callbacks. Override only the hooks that you need; the others cost nothing.
 
-    Epochs and batches count from 1. What a hook adds to `logs` is recorded in the History. Set
+    Epochs, batches and steps count from 1. What a hook adds to `logs` is recorded in the History. Set
     `self.model.stop_training = True` to end the fit.
 
     Attributes:
-        model: The `Model` being fitted.
+        model: The `Model` being fitted. `model.fit_state` describes the fit.
+        priority: Callbacks run in the order of this number, and equal ones in the order given.
 
     Example:
         ```python
@@ -28,7 +62,11 @@ class Callback:
         ```
     """
 
-    model: Any = None
+    model: "Model" = None  # type: ignore[assignment]  # set before any hook runs
+    priority: int = Priority.DEFAULT
+
+    def on_setup(self) -> None:
+        """Before anything has changed. Raise an error here to refuse a fit that cannot work."""
 
     def on_train_begin(self, logs: Logs) -> None:
         """Before the first epoch. Reset any state here, so that the instance can be used again."""
@@ -42,100 +80,24 @@ class Callback:
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         """After a batch's update, with its loss in `logs` and its gradients in `.grad`."""
 
+    def on_optimizer_step(self, step: int) -> None:
+        """After each update, counted across the fit. Unlike a batch hook, this never waits for the device."""
+
+    def on_validation_begin(self, logs: Logs) -> None:
+        """Before an epoch's validation, if it has one, with its training losses and metrics in `logs`."""
+
+    def on_validation_end(self, logs: Logs) -> None:
+        """After that validation, with its losses and metrics in `logs` too."""
+
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        """After an epoch's validation, with its losses and metrics in `logs`."""
+        """After an epoch and its validation, with all their losses and metrics in `logs`."""
 
     def on_train_end(self, logs: Logs) -> None:
         """However the fit ended, once its final weights are in place."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What a checkpoint must keep for this callback to go on."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Take that state back. On a resume, this follows `on_train_begin`."""
-
-
-class Stage(IntEnum):
-    """Callbacks run by stage, and only within a stage by their place in the list."""
-
-    WEIGHTS = 0
-    SETTINGS = 1
-    USER = 2
-    MONITOR = 3
-    OUTPUT = 4  # from here on, the epoch is in the History
-    CHECKPOINT = 5
-
-
-class RunCallback(Callback):
-    """A built-in callback, which sees the run itself and has some hooks of its own."""
-
-    stage = Stage.USER
-    run: "FitLoop"
-
-    def attach(self) -> None:
-        """Refuse what cannot work, while nothing has changed yet."""
-
-    def check(self) -> None:
-        """The same, once every callback is attached."""
-
-    def started(self) -> None:
-        """After `on_train_begin` and any resume."""
-
-    def after_update(self) -> None:
-        """After each optimizer step. Unlike a batch hook, this never waits for the device."""
-
-    def before_validation(self) -> None:
-        """After an epoch's last batch, whether or not validation follows."""
-
-    def finish(self) -> None:
-        """However the fit ended, before any `on_train_end`."""
-
-
-class CallbackList:
-    """The callbacks of one fit, and for each hook the methods that override it."""
-
-    def __init__(self, callbacks: Any) -> None:
-        unique = {id(callback): callback for callback in _flatten(callbacks)}
-        self.callbacks = sorted(unique.values(), key=_stage)
-        self.built_in = [callback for callback in self.callbacks if isinstance(callback, RunCallback)]
-        self.epoch_begin = self.of("on_epoch_begin")
-        self.batch_begin, self.batch_end = self.of("on_train_batch_begin"), self.of("on_train_batch_end")
-        self.after_update, self.before_validation = self.of("after_update"), self.of("before_validation")
-        self.loggers = self.of("on_epoch_end", Stage.WEIGHTS, Stage.USER)
-        self.monitors = self.of("on_epoch_end", Stage.MONITOR, Stage.MONITOR)
-        self.outputs = self.of("on_epoch_end", Stage.OUTPUT, Stage.CHECKPOINT)
-
-    def of(self, hook: str, first: int = min(Stage), last: int = max(Stage)) -> list[Callable[..., None]]:
-        owners = self.callbacks if hasattr(Callback, hook) else self.built_in
-        methods = [getattr(callback, hook) for callback in owners if first <= _stage(callback) <= last]
-        return [method for method in methods if getattr(method, "__func__", None) is not getattr(RunCallback, hook)]
-
-    def by_name(self) -> dict[str, Callback]:
-        """Names that find each callback's saved state, wherever it stands in the list."""
-        seen: Counter[str] = Counter()
-        named = {}
-        for callback in self.callbacks:
-            kind = type(callback).__name__
-            if isinstance(monitor := getattr(callback, "monitor", None), str):
-                kind += f"({monitor})"
-            seen[kind] += 1
-            named[f"{kind} #{seen[kind]}"] = callback
-        return named
-
-
-def _stage(callback: Callback) -> Stage:
-    return callback.stage if isinstance(callback, RunCallback) else Stage.USER
-
-
-def _flatten(callbacks: Any) -> Iterator[Callback]:
-    if isinstance(callbacks, Callback):
-        yield callbacks
-    elif isinstance(callbacks, Iterable) and not isinstance(callbacks, str):
-        for item in callbacks:
-            yield from _flatten(item)
-    elif callbacks is not None:
-        raise TypeError(
-            f"callbacks takes instances of fitkit.Callback, such as EarlyStopping(); got {callbacks!r}. "
-            "Wrap a function as LambdaCallback(on_epoch_end=function)."
-        )

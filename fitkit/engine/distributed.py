@@ -1,42 +1,15 @@
-"""Data-parallel training under torchrun."""
+"""Averaging the gradients over the processes of a job."""
 
-import atexit
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
 from fitkit._utils.module_index import ModuleIndex
 from fitkit.data.batch import Batch
-from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
-
-
-def join_job(device: torch.device) -> DistContext:
-    """This process's place in the job, joining torchrun's process group if the script has not."""
-    if not distributed.is_available():
-        return SINGLE_PROCESS
-    if not distributed.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
-            return SINGLE_PROCESS
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return DistContext(
-        distributed.get_rank(),
-        distributed.get_world_size(),
-        str(device) if distributed.get_backend() == "nccl" else "cpu",
-    )
-
-
-def is_first_rank() -> bool:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank() == 0
-    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 class DataParallel:

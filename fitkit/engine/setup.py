@@ -1,6 +1,6 @@
 """Everything that `compile` decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,15 @@ import torch
 from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
+from fitkit._utils.names import described_options
+from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
 from fitkit.objectives.forward import Result, call, without_wrapping
 from fitkit.objectives.objective import Objective
-from fitkit.optim.optimizers import Optimizers, check_unchanged
-from fitkit.optim.settings import Settings, check_name
+from fitkit.optim.optimizers import Optimizers
+from fitkit.optim.schedulers import SchedulerLike
+from fitkit.optim.settings import Settings, SettingValue, check_name
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,7 +27,7 @@ class TrainOptions:
     """The options of `compile` that are not settings."""
 
     augment: Callable[[Batch], Batch] | None = None
-    scheduler: Any = None
+    scheduler: SchedulerLike | None = None
     clip_grad_norm: float | None = None
     accumulate: int = 1
     precision: str | None = None
@@ -44,7 +47,7 @@ class TrainOptions:
         self.accumulate = whole_number("accumulate", self.accumulate)
         one_of("precision", self.precision, _PRECISIONS)
 
-    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.autocast(device.type, _PRECISIONS[self.precision]) if self.precision else nullcontext()
 
     def forward(self, module: nn.Module, device: torch.device, x: Any) -> Any:
@@ -72,10 +75,10 @@ class TrainSetup:
                 f"{self.optimizers.name} evaluates the loss several times in a step, so it cannot "
                 "be combined with accumulate, clip_grad_norm or precision='fp16'."
             )
-        self.first_settings: dict[str, Any] = {}
+        self.first_settings: dict[str, object] = {}
         self.epochs_trained = 0
 
-    def begin_with(self, settings: dict[str, Any]) -> None:
+    def begin_with(self, settings: Mapping[str, SettingValue | None]) -> None:
         """Apply the settings given to `compile`."""
         for name in settings:
             check_name(name)
@@ -85,17 +88,7 @@ class TrainSetup:
 
     def note_settings(self) -> None:
         """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
-        options = next(iter(self.optimizers)).defaults | (
-            vars(self.objective.loss.function) if self.objective.loss.is_torch else {}
-        )
-        # Flags that are off are left out, since each torch release adds some.
-        self.first_settings = {
-            name: repr(value)
-            for name, value in options.items()
-            if not (name.startswith("_") or name == "training" or value is None or value is False)
-        }
-        for name, weights in self.objective.loss.function.named_buffers() if self.objective.loss.is_torch else ():
-            self.first_settings[f"the loss's {name}"] = weights.float().tolist()
+        self.first_settings = {**described_options(self.optimizers.first.defaults), **self.objective.loss_options()}
         for name, values in self.settings.state_dict()["values"].items():
             distinct = set(values.values())
             self.first_settings[name] = values if len(distinct) > 1 else max(distinct, default=None)
@@ -106,6 +99,19 @@ class TrainSetup:
             return self.objective.compute(batch)
 
     def check_trainable(self, dist: DistContext) -> None:
-        check_unchanged(self.settings.names, self.objective.parameters(), self.optimizers)
+        self.optimizers.check_unchanged(self.objective.parameters())
         if dist.size > 1 and self.optimizers.needs_closure:
             raise ValueError(f"{self.optimizers.name} cannot train on several processes.")
+
+    def state_dict(self) -> StateDict:
+        return {name: part.state_dict() for name, part in self._parts().items()} | {
+            "epochs_trained": self.epochs_trained
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.epochs_trained = state["epochs_trained"]
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {"optimizers": self.optimizers, "settings": self.settings, "objective": self.objective}

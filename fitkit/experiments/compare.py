@@ -18,8 +18,8 @@ from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.data.forms import check_repeatable
 from fitkit.data.loaders import length_of
 from fitkit.data.split import split
-from fitkit.engine.callback import CallbackList
-from fitkit.experiments.report import BASELINE, Outcome, Report
+from fitkit.engine.callback_list import flatten
+from fitkit.experiments.report import BASELINE, Report, Trial
 from fitkit.model import Model
 from fitkit.optim.settings import HAS_DROPOUT, check_name
 
@@ -73,14 +73,12 @@ def compare(
     shared = build, train, val, {"verbose": 0, **fit_options}, torch.get_num_threads()
     tasks = [(changes, seed) for changes in variants.values() for seed in chosen]
     if jobs == 1:
-        outcomes = [_fit(*shared, *output_spec) for output_spec in tasks]
+        trials = [_fit(*shared, *output_spec) for output_spec in tasks]
     else:
         joblib = require("joblib", "compare(jobs=...)")
         with _sleeping_threads():
-            outcomes = joblib.Parallel(n_jobs=jobs)(
-                joblib.delayed(_fit)(*shared, *output_spec) for output_spec in tasks
-            )
-    in_order = iter(outcomes)
+            trials = joblib.Parallel(n_jobs=jobs)(joblib.delayed(_fit)(*shared, *output_spec) for output_spec in tasks)
+    in_order = iter(trials)
     return Report({name: [next(in_order) for _ in chosen] for name in variants})
 
 
@@ -99,7 +97,7 @@ def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
-    for callback in CallbackList(callbacks).callbacks:
+    for callback in flatten(callbacks):
         if hasattr(callback, "overwrite") or isinstance(callback, TensorBoard):
             raise ValueError(
                 f"Every fit of compare would write to the one path of {type(callback).__name__}. "
@@ -139,7 +137,7 @@ def _built(build: Callable[[], Model], seed: int) -> Model:
 
 def _fit(
     build: Callable[[], Model], train: Any, val: Any, options: Any, threads: int, changes: Any, seed: int
-) -> Outcome:
+) -> Trial:
     with ONE_FIT_AT_A_TIME:
         if torch.get_num_threads() != threads:  # sums are rounded differently on another number of threads
             torch.set_num_threads(threads)
@@ -151,8 +149,8 @@ def _fit(
                 history = model.fit(train, val, seed=seed, **options)
             except FloatingPointError:
                 assert model.history is not None
-                return Outcome(model.history, math.nan, math.nan)
-            return Outcome(history, *(model.evaluate(data, **reading)["loss"] for data in (train, val)))
+                return Trial(model.history, math.nan, math.nan)
+            return Trial(history, *(model.evaluate(data, **reading)["loss"] for data in (train, val)))
 
 
 @contextmanager

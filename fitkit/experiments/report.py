@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fitkit._utils.checks import require
-from fitkit._utils.files import PathLike
+from fitkit._utils.types import PathLike
 from fitkit.display.tables import Table
 from fitkit.display.text import count_of, format_value
 from fitkit.history import History
@@ -19,7 +19,7 @@ BASELINE = "baseline"
 ROUNDING = 1e-5  # of a loss: float32 sums differ by less
 
 
-class Outcome(NamedTuple):
+class Trial(NamedTuple):
     """One fit, and the losses in eval mode of the weights that it ended with."""
 
     history: History
@@ -40,10 +40,10 @@ class Report:
         diverged: For each variant, how many of its fits diverged.
     """
 
-    def __init__(self, outcomes: Mapping[str, Sequence[Outcome]]) -> None:
-        self.histories = {name: [outcome.history for outcome in each] for name, each in outcomes.items()}
-        self.diverged = {name: sum(outcome.has_diverged for outcome in each) for name, each in outcomes.items()}
-        self.rows = [_row(name, each, outcomes[BASELINE]) for name, each in outcomes.items()]
+    def __init__(self, trials: Mapping[str, Sequence[Trial]]) -> None:
+        self.histories = {name: [trial.history for trial in each] for name, each in trials.items()}
+        self.diverged = {name: sum(trial.has_diverged for trial in each) for name, each in trials.items()}
+        self.rows = [_row(name, each, trials[BASELINE]) for name, each in trials.items()]
 
     def to_pandas(self) -> Any:
         """One row per variant, the baseline first, as means over seeds."""
@@ -92,22 +92,22 @@ class Report:
         return Table(header, cells, "\n".join(notes))
 
 
-def _row(name: str, outcomes: Sequence[Outcome], baseline: Sequence[Outcome]) -> dict[str, Any]:
+def _row(name: str, trials: Sequence[Trial], baseline: Sequence[Trial]) -> dict[str, Any]:
     def paired(loss: str) -> tuple[float, float, float]:
-        pairs = [(getattr(mine, loss), getattr(base, loss)) for mine, base in zip(outcomes, baseline, strict=True)]
+        pairs = [(getattr(mine, loss), getattr(base, loss)) for mine, base in zip(trials, baseline, strict=True)]
         mean, margin = mean_and_margin([mine - base for mine, base in pairs])
         return mean, margin, ROUNDING * max(abs(value) for pair in pairs for value in pair) + 1e-8
 
     change, margin, rounding = paired("val_loss")
     rise, rise_margin, rise_rounding = paired("train_loss")
     verdict = "unclear" if not abs(change) > max(margin, rounding) else "better" if change < 0 else "worse"
-    if any(outcome.has_diverged for outcome in outcomes) and not any(base.has_diverged for base in baseline):
+    if any(trial.has_diverged for trial in trials) and not any(base.has_diverged for base in baseline):
         verdict = "worse"
-    bests = [_best(outcome) for outcome in outcomes]
+    bests = [_best(trial) for trial in trials]
     return {
         "variant": name,
-        "train_loss": float(np.mean([outcome.train_loss for outcome in outcomes])),
-        "val_loss": float(np.mean([outcome.val_loss for outcome in outcomes])),
+        "train_loss": float(np.mean([trial.train_loss for trial in trials])),
+        "val_loss": float(np.mean([trial.val_loss for trial in trials])),
         "best_val_loss": float(np.mean([value for value, _ in bests])),
         "best_epoch": float(np.mean([epoch for _, epoch in bests])),
         "change": change,
@@ -118,8 +118,8 @@ def _row(name: str, outcomes: Sequence[Outcome], baseline: Sequence[Outcome]) ->
     }
 
 
-def _best(outcome: Outcome) -> tuple[float, float]:
-    measured = [(value, epoch) for epoch, value in outcome.history.points("val_loss") if math.isfinite(value)]
+def _best(trial: Trial) -> tuple[float, float]:
+    measured = [(value, epoch) for epoch, value in trial.history.points("val_loss") if math.isfinite(value)]
     return min(measured, default=(math.nan, math.nan))
 
 

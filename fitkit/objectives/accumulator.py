@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fitkit._utils.rng import RNGState
+from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
 from fitkit.data.dist import DistContext
 from fitkit.objectives.forward import Result
@@ -78,15 +79,18 @@ class MetricAccumulator:
         with self._calling_metrics():
             return {"loss": means.pop("loss"), **self.meter.compute(self.dist), **means}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
+        if not (self._pending or self._stacks):
+            return {"room": self._room}
         # Copies, because a view would be saved with all of its chunk.
         own = map_tensors(lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks})
         return {**own, "room": self._room, "meter": self.meter.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pending, self._stacks = map_tensors(lambda t: t.to(self.device), (state["pending"], state["stacks"]))
+    def load_state_dict(self, state: StateDict) -> None:
         self._room = state["room"]
-        self.meter.load_state_dict(state["meter"])
+        if "meter" in state:
+            self._pending, self._stacks = map_tensors(lambda t: t.to(self.device), (state["pending"], state["stacks"]))
+            self.meter.load_state_dict(state["meter"])
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, []

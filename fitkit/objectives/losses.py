@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ _MEANINGS: dict[type, tuple[str, str | None]] = {
     **dict.fromkeys(_SAME_SHAPE, ("values", None)),
 }
 Count = float | Tensor
+LossLike: TypeAlias = str | Callable[..., Tensor] | type[nn.Module] | None
 
 
 class Loss:

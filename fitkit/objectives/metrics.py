@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fitkit._utils.checks import one_of
+from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch, count_rows, map_tensors
 from fitkit.data.dist import DistContext
 from fitkit.objectives.losses import Loss
@@ -102,13 +103,13 @@ class Meter:
             values |= {column: finish(*sums) for column, sums in self.sums[name].items()}
         return values
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         for metric in self.objects.values():
             metric.persistent(True)
         objects = {name: metric.state_dict() for name, metric in self.objects.items()}
         return {"sums": map_tensors(Tensor.cpu, self.sums), "objects": objects}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.sums = map_tensors(lambda part: part.to(self.device), state["sums"])
         for name, metric in self.objects.items():
             metric.persistent(True)

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fitkit._utils.names import described_options
+from fitkit._utils.snapshot import restore_snapshot
+from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch
 from fitkit.objectives.forward import LossResult, Result, as_result, score
 from fitkit.objectives.losses import Count, Loss
 from fitkit.objectives.metrics import Metric
+from fitkit.objectives.outputs import OutputSpec
 
 
 @dataclass
@@ -28,6 +32,10 @@ class Objective:
     def is_summed(self) -> bool:
         """Whether a batch's loss is the sum over its rows, not their mean."""
         return self.loss.reduction == "sum"
+
+    @property
+    def output_spec(self) -> OutputSpec:
+        return self.loss.output_spec
 
     def count(self, batch: Batch) -> Count:
         """The divisor of this batch's mean: what it weighs in a mean over many batches."""
@@ -60,3 +68,19 @@ class Objective:
     def parameters(self) -> dict[str, nn.Parameter]:
         """All that an optimizer may train."""
         return dict(self.module.named_parameters()) | self.loss_parameters()
+
+    def loss_options(self) -> dict[str, object]:
+        """The options of one of torch's losses, such as its class weights."""
+        function = self.loss.function
+        if not self.loss.is_torch:
+            return {}
+        buffers = {f"the loss's {name}": weights.float().tolist() for name, weights in function.named_buffers()}
+        return {**described_options(vars(function)), **buffers}
+
+    def state_dict(self) -> StateDict:
+        function = self.loss.function
+        return {"loss_parameters": dict(function.named_parameters()) if isinstance(function, nn.Module) else {}}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if isinstance(self.loss.function, nn.Module):
+            restore_snapshot(self.loss.function, state["loss_parameters"])

@@ -1,13 +1,16 @@
 """What outputs and targets mean to each other: shapes, label ranges, probabilities and classes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fitkit._utils.types import StateDict
+
 IGNORED = -100  # torch's and Hugging Face's label for padding
+SOLE_OUTPUT = ""  # the name of the output of a module that has only one
 
 
 @dataclass
@@ -42,6 +45,15 @@ class OutputSpec:
             self.class_axis = earlier.class_axis
             if self.family == earlier.family and earlier.is_multilabel:
                 self.is_multilabel = True
+
+    def state_dict(self) -> StateDict:
+        return asdict(self)
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Take what the saved model had learnt, where this one does not know it yet."""
+        for name in ("class_axis", "is_multilabel", "outputs"):
+            if getattr(self, name) is None:
+                setattr(self, name, state[name])
 
     def validate_targets(self, target: Tensor) -> Tensor | None:
         """Note the range of some targets, and flag their rows that have only ignored labels."""

@@ -1,7 +1,7 @@
 """Building, checking and resetting torch optimizers."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -11,19 +11,27 @@ from torch.optim import Optimizer
 
 from fitkit._utils.checks import one_of
 from fitkit._utils.names import abridged
+from fitkit._utils.types import StateDict
 
 OptimizerLike: TypeAlias = str | type[Optimizer] | Optimizer | Callable[[list[nn.Parameter]], Optimizer]
 
 
 class Optimizers:
-    """A model's optimizers, each under the glob of the parameters that it trains, and their loss scaler."""
+    """A model's optimizers, each under the glob of the parameters that it trains, and their loss scaler.
 
-    def __init__(self, by_glob: dict[str, Optimizer], scaler: GradScaler | None = None) -> None:
-        self.by_glob, self.scaler = by_glob, scaler
+    `names` gives the name of each parameter, under which a saved state finds it again.
+    """
+
+    def __init__(self, by_glob: dict[str, Optimizer], names: dict[Tensor, str], scaler: GradScaler | None) -> None:
+        self.by_glob, self.names, self.scaler = by_glob, names, scaler
         self.needs_closure = any(_is_required(type(optimizer).step, "closure") for optimizer in self)
 
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(self.by_glob.values())
+
+    @property
+    def first(self) -> Optimizer:
+        return next(iter(self))
 
     @property
     def name(self) -> str:
@@ -53,6 +61,43 @@ class Optimizers:
                 optimizer.step()
         if self.scaler:
             self.scaler.update()
+
+    def state_dict(self) -> StateDict:
+        by_glob = {
+            glob: {"kind": type(each).__name__, "groups": self._group_names(each), "state": each.state_dict()}
+            for glob, each in self.by_glob.items()
+        }
+        return {"by_glob": by_glob, "scaler": self.scaler and self.scaler.state_dict()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        parameters = {name: parameter for parameter, name in self.names.items()}
+        for glob, optimizer in self.by_glob.items():
+            saved = state["by_glob"][glob]
+            optimizer.param_groups[:] = [{"params": [parameters[name] for name in group]} for group in saved["groups"]]
+            optimizer.load_state_dict(saved["state"])
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def contrast(self, state: StateDict) -> tuple[dict[str, object], dict[str, object]]:
+        """The facts of a saved state and of these optimizers, which must be equal for it to load."""
+        saved = state["by_glob"].values()
+        there = {name for each in saved for group in each["groups"] for name in group}
+        here = {name for optimizer in self for group in self._group_names(optimizer) for name in group}
+        return (
+            {"optimizer": " and ".join(each["kind"] for each in saved), "optimized alone": sorted(there - here)},
+            {"optimizer": self.name, "optimized alone": sorted(here - there)},
+        )
+
+    def check_unchanged(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        held = {parameter for optimizer in self for parameter in held_by(optimizer)}
+        new = [name for name, p in parameters.items() if p.requires_grad and p not in self.names and p not in held]
+        if new:
+            raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
+        if not any(parameter.requires_grad for parameter in held):
+            raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
+
+    def _group_names(self, optimizer: Optimizer) -> list[list[str]]:
+        return [[self.names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object) -> Optimizer:
@@ -86,15 +131,6 @@ def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: objec
             "Build it on module.parameters(), or give it by name: compile('adam', ...)."
         )
     return optimizer
-
-
-def check_unchanged(known: Collection[Tensor], parameters: Mapping[str, nn.Parameter], optimizers: Optimizers) -> None:
-    held = {parameter for optimizer in optimizers for parameter in held_by(optimizer)}
-    new = [name for name, p in parameters.items() if p.requires_grad and p not in known and p not in held]
-    if new:
-        raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
-    if not any(parameter.requires_grad for parameter in held):
-        raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
 
 
 def held_by(optimizer: Optimizer) -> list[nn.Parameter]:

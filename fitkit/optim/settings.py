@@ -8,20 +8,22 @@ table, and know no setting by name.
 import copy
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from fitkit._utils import private
 from fitkit._utils.checks import number
 from fitkit._utils.names import select
+from fitkit._utils.types import StateDict
 from fitkit.objectives.objective import Objective
 from fitkit.optim.optimizers import Optimizers
 from fitkit.optim.weight_rules import weights_of
 
 Values = dict[str, float]
+SettingValue: TypeAlias = float | Mapping[str, float]  # one number, or numbers by name glob
 HAS_DROPOUT = (private.Dropout, nn.MultiheadAttention, nn.RNNBase)
 
 
@@ -51,7 +53,9 @@ class GroupOption(Setting):
 
     def read(self, settings: "Settings") -> Values:
         groups = [(group, self._get(group)) for group in settings.optimizers.groups]
-        return {settings.names[p]: value for group, value in groups if value is not None for p in group["params"]}
+        return {
+            settings.optimizers.names[p]: value for group, value in groups if value is not None for p in group["params"]
+        }
 
     def largest(self, settings: "Settings") -> float | None:
         values = [self._get(group) for group in settings.optimizers.groups]
@@ -66,7 +70,7 @@ class GroupOption(Setting):
         for group in optimizer.param_groups:
             places: dict[float | None, list[int]] = {}
             for index, parameter in enumerate(group["params"]):
-                places.setdefault(values.get(settings.names[parameter]), []).append(index)
+                places.setdefault(values.get(settings.optimizers.names[parameter]), []).append(index)
             for value, indexes in places.items() if places else [(None, [])]:
                 groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
         if len(groups) > len(optimizer.param_groups) and settings.fixed_groups_reason:
@@ -155,13 +159,23 @@ def check_value(name: str, value: Any) -> float:
     return number(name, value, below=check_name(name).below)
 
 
+class Override:
+    """One setting, taken over for the length of a fit. Afterwards it has its earlier value again."""
+
+    def __init__(self, name: str, write: Callable[[str, float], bool]) -> None:
+        self._name, self._write = name, write
+
+    def set(self, value: float) -> bool:
+        """Change the setting, and say whether that made a difference."""
+        return self._write(self._name, check_value(self._name, value))
+
+
 class Settings:
     """The settings of one compiled model."""
 
     def __init__(self, objective: Objective, optimizers: Optimizers, no_decay: Iterable[str]) -> None:
         module = objective.module
         self.module, self.optimizers, self.loss = module, optimizers, objective.loss
-        self.names: dict[Tensor, str] = {parameter: name for name, parameter in objective.parameters().items()}
         self.dropouts = _dropouts(module)
         self.rules: dict[str, Values] = {}
         self.exempt = _exempt(module, no_decay)
@@ -189,39 +203,44 @@ class Settings:
                 apart = {place: 0.0 if place in self.exempt else value + shift for place, value in values.items()}
                 TABLE["weight_decay"].write(self, apart)
 
-    def borrow(self, name: str) -> None:
-        """Note the present values of a setting, to which `give_back` returns it when the fit ends."""
+    def override(self, name: str) -> "Override":
+        """Note the present values of a setting, to which `end_overrides` returns it."""
         self._before_fit.setdefault(name, self._read(name))
+        return Override(name, self._set_for_now)
 
-    def steer(self, name: str, value: float) -> bool:
-        """Change a setting for this fit only, and say whether that changed anything."""
-        self.borrow(name)
+    def end_overrides(self) -> None:
+        while self._before_fit:
+            name, values = self._before_fit.popitem()
+            if values:
+                TABLE[name].write(self, values)
+
+    def state_dict(self) -> StateDict:
+        values = {name: setting.read(self) for name, setting in TABLE.items()}
+        extras = {"ratios": self._ratios, "before_fit": self._before_fit, "exempt": sorted(self.exempt)}
+        return copy.deepcopy({"values": values, **extras})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """A state from inside a fit brings its overrides along, until `end_overrides`."""
+        self._ratios, self.exempt = dict(state["ratios"]), self.exempt | set(state["exempt"])
+        self._before_fit = {name: self._placed(name, values) for name, values in state["before_fit"].items()}
+        for name, values in state["values"].items():
+            if placed := self._placed(name, values):
+                TABLE[name].write(self, placed)
+        self.apply_exemption()
+
+    def _placed(self, name: str, saved: Values) -> Values:
+        """Saved values, for the places that this model has."""
+        places = TABLE[name].read(self)
+        placed = {place: saved.get(place, now) for place, now in places.items()}
+        return placed | dict.fromkeys(self.exempt & placed.keys(), 0.0) if name == "weight_decay" else placed
+
+    def _set_for_now(self, name: str, value: float) -> bool:
         if TABLE[name].keeps_ratios and TABLE[name].largest(self) == value:
             return False
         before, values = self._read(name), self._plan(name, value)
         if values != before:
             TABLE[name].write(self, values)
         return values != before
-
-    def give_back(self) -> None:
-        while self._before_fit:
-            name, values = self._before_fit.popitem()
-            TABLE[name].write(self, values)
-
-    def state_dict(self) -> dict[str, Any]:
-        values = {name: setting.read(self) for name, setting in TABLE.items()}
-        extras = {"ratios": self._ratios, "before_fit": self._before_fit, "exempt": sorted(self.exempt)}
-        return copy.deepcopy({"values": values, **extras})
-
-    def load_state_dict(self, state: dict[str, Any], *, mid_fit: bool) -> None:
-        """Outside a fit, what a schedule had changed goes back to its lasting value."""
-        self._ratios, self.exempt = dict(state["ratios"]), self.exempt | set(state["exempt"])
-        if mid_fit:
-            self._before_fit = dict(state["before_fit"])
-        for name, values in (state["values"] | ({} if mid_fit else state["before_fit"])).items():
-            if places := TABLE[name].read(self):
-                TABLE[name].write(self, {place: values.get(place, now) for place, now in places.items()})
-        self.apply_exemption()
 
     def _read(self, name: str) -> Values:
         values = check_name(name).read(self)

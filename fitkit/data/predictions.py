@@ -1,0 +1,80 @@
+"""The argument of `predict`, and the outputs of its batches as one result."""
+
+from itertools import groupby
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset
+
+from fitkit.data.batch import Batch, leaves, map_tensors, with_leaves
+from fitkit.data.forms import Data, is_arrays
+
+# An array for a module with one output. For any other, the same tuple or dict of arrays as the module returns.
+Predictions: TypeAlias = Any
+
+
+def check_keeps_order(data: object) -> None:
+    """Predictions must line up with the rows."""
+    if not isinstance(data, DataLoader):
+        return
+    batches: Any = data.batch_sampler
+    sampler = getattr(batches, "sampler", batches) if batches is not None else data.sampler
+    is_in_order = isinstance(data.dataset, IterableDataset) or type(sampler) is torch_data.SequentialSampler
+    if not is_in_order or getattr(batches, "drop_last", False) or not getattr(data, "in_order", True):
+        raise ValueError(
+            "predict gives one output per row, in order, but this loader may shuffle or drop rows. "
+            "Use DataLoader(dataset, shuffle=False, drop_last=False), or pass the dataset itself."
+        )
+
+
+def as_inputs(x: Data) -> Data:
+    """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
+    first = x[0] if isinstance(x, list) and x else None
+    is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
+    return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
+
+
+def like_inputs(outputs: Predictions, inputs: Data) -> Predictions:
+    """Outputs as NumPy arrays for NumPy, pandas and lists, or else as tensors where the inputs are."""
+    if not isinstance(inputs, Batch):
+        return outputs
+    firsts = [leaf[0] if isinstance(leaf, list) else leaf for leaf in leaves(inputs, lists=False)]
+    tensors = [leaf for leaf in firsts if isinstance(leaf, Tensor)]
+    if tensors:
+        return map_tensors(lambda output: output.to(tensors[0].device), outputs)
+    return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
+
+
+def by_row(output: Any, rows: int) -> Any:
+    """A batch's output, checked to have one entry for each row."""
+    if isinstance(output, Tensor) and output.ndim and output.shape[0] == rows:
+        return output
+    parts = leaves(output)
+    if rows == 1 and all(isinstance(part, Tensor) for part in parts):  # the module squeezed the row away
+        return map_tensors(lambda part: part if part.shape[:1] == (1,) else part.unsqueeze(0), output)
+    if not parts or not all(isinstance(part, Tensor) and part.shape[:1] == (rows,) for part in parts):
+        found = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        raise ValueError(
+            f"predict needs outputs with one entry per row, but {rows} rows gave {found}. "
+            "A single sample needs an axis for its row: x[None]."
+        )
+    return output
+
+
+def joined(outputs: list[Any]) -> list[Any]:
+    """Each run of outputs that have one shape, as one output."""
+    runs = (list(run) for _, run in groupby(outputs, lambda output: [part.shape[1:] for part in leaves(output)]))
+    return [with_leaves(run[0], map(torch.cat, zip(*map(leaves, run), strict=True))) for run in runs]
+
+
+def as_one(outputs: list[Any]) -> Predictions:
+    """The outputs of all batches. Where their shapes differ, as after padding, each part is a list of rows."""
+    if not outputs:
+        raise ValueError("The data is empty: it has no batches.")
+    if len(outputs) == 1 or len(outputs := joined(outputs)) == 1:
+        return outputs[0]
+    columns = zip(*map(leaves, outputs), strict=True)
+    return with_leaves(outputs[0], [[row for part in column for row in part] for column in columns])

@@ -1,0 +1,66 @@
+"""The lines that open and close a fit's display."""
+
+import torch
+from torch import nn
+
+from fitkit._utils.layers import doubled_activation
+from fitkit._utils.names import abridged
+from fitkit.display.text import count_of, format_duration, format_value
+from fitkit.engine.fit_state import FitState
+from fitkit.outcome import Outcome, Plateau
+
+
+def opening_line(fit: FitState, module: nn.Module, device: torch.device) -> str:
+    line = f"Training for {count_of(fit.epochs, 'epoch')} on {device}"
+    if fit.dist.size > 1:
+        line += f" with {fit.dist.size} processes"
+    sizes = [(fit.train_data.rows, "training"), (fit.val_data and fit.val_data.rows, "validation")]
+    if counts := [count_of(rows, f"{part} row") for rows, part in sizes if rows]:
+        line += f": {', '.join(counts)}"
+    if fit.is_resumed:
+        line += f". Resuming after {f'batch {fit.batch} of ' if fit.batch else ''}epoch {fit.epoch}"
+    elif fit.earlier_epochs:
+        line += f". Continuing from {count_of(fit.earlier_epochs, 'earlier epoch')}"
+    if fit.frozen_batch_norms:
+        line += f". BatchNorm in eval mode stays frozen: {abridged(fit.frozen_batch_norms, 3)}"
+    if layer := doubled_activation(module, fit.loss):
+        line += f". The loss takes logits, so the final {type(layer).__name__} is applied twice: remove it"
+    return line + "."
+
+
+def closing_line(fit: FitState, seconds: float) -> str:
+    outcome, history, done = fit.outcome, fit.history, fit.completed_epochs
+    under_way = f"in epoch {fit.epoch}" if fit.epoch > done else f"after epoch {done}"
+    ending = {
+        "completed": f"Completed {count_of(done, 'epoch')}",
+        "early_stopping": f"Stopped early after epoch {done}",
+        "callback": f"Stopped by a callback after epoch {done}",
+        "interrupted": f"Interrupted {under_way}",
+        "diverged": f"Diverged {under_way}",
+    }.get(fit.stop_reason or "", f"Stopped by an error {under_way}")
+    why = f": {_stall(outcome.plateau)}" if outcome.plateau else ""
+    line = f"{ending} ({format_duration(seconds)}){why}. Kept {_weights(outcome, history.best_epoch, done)}"
+    monitor = outcome.monitor if outcome.monitor and history.has_chosen_best else "val_loss"
+    if (best := history.best_epoch) and monitor in history:
+        score = f"{monitor} {format_value(history[monitor][best - 1])}"
+        line += f" ({score})" if outcome.weights == "best" else f"; the best was epoch {best} ({score})"
+    unreached = (
+        f" The change of {name} to {value:g} at epoch {epoch} was never reached."
+        for name, (epoch, value) in outcome.unreached.items()
+    )
+    return f"{line}.{''.join(unreached)}"
+
+
+def _stall(plateau: Plateau) -> str:
+    margin = f" by {plateau.min_delta:g}" if plateau.min_delta else ""
+    in_a_row = " in a row" if plateau.consecutive and plateau.checks > 1 else ""
+    return f"{plateau.monitor} did not improve{margin} in {count_of(plateau.checks, 'check')}{in_a_row}"
+
+
+def _weights(outcome: Outcome, best_epoch: int | None, completed_epochs: int) -> str:
+    return {
+        "last": "the last weights",
+        "best": f"the weights of epoch {best_epoch}, the best",
+        "average": "the averaged weights",
+        "epoch_start": f"the weights from the start of epoch {completed_epochs + 1}",
+    }[outcome.weights]

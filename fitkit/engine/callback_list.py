@@ -1,0 +1,86 @@
+"""Calling the hooks of a fit's callbacks, in order."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from numbers import Real
+from typing import TypeAlias
+
+from fitkit._utils.types import StateDict
+from fitkit.engine.callback import Callback
+
+Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
+
+
+class CallbackList:
+    """The callbacks of one fit.
+
+    Attributes:
+        by_name: The callbacks in order, under names that find their saved state wherever they stand in the list.
+    """
+
+    def __init__(self, callbacks: Callbacks, before_user_code: Callable[[], None]) -> None:
+        self.before_user_code = before_user_code
+        self.by_name: dict[str, Callback] = {}
+        self._hooks: dict[tuple[str, float, float], list[Callable[..., None]]] = {}
+        seen: Counter[str] = Counter()
+        for callback in sorted({id(each): each for each in flatten(callbacks)}.values(), key=_priority):
+            kind = type(callback).__name__
+            if isinstance(monitor := getattr(callback, "monitor", None), str):
+                kind += f"({monitor})"
+            seen[kind] += 1
+            self.by_name[f"{kind} #{seen[kind]}"] = callback
+
+    def hooks(self, name: str, first: float = -math.inf, below: float = math.inf) -> list[Callable[..., None]]:
+        """The methods that override one hook, of the callbacks in a range of priorities."""
+        if (name, first, below) not in self._hooks:
+            methods = [getattr(each, name) for each in self.by_name.values() if first <= each.priority < below]
+            overriding = [each for each in methods if getattr(each, "__func__", None) is not getattr(Callback, name)]
+            self._hooks[name, first, below] = [self._announced(method) for method in overriding]
+        return self._hooks[name, first, below]
+
+    def call(self, name: str, *arguments: object, first: float = -math.inf, below: float = math.inf) -> None:
+        for hook in self.hooks(name, first, below):
+            hook(*arguments)
+
+    def state_dict(self) -> StateDict:
+        return {name: state for name, callback in self.by_name.items() if (state := callback.state_dict())}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.before_user_code()
+        for name, callback in self.by_name.items():
+            if name in state:
+                callback.load_state_dict(state[name])
+
+    def _announced(self, method: Callable[..., None]) -> Callable[..., None]:
+        is_read_only = getattr(method, "read_only_hook", None) is getattr(method, "__func__", method)
+        return method if is_read_only else partial(_call_after, self.before_user_code, method)
+
+
+def flatten(callbacks: object) -> Iterator[Callback]:
+    if isinstance(callbacks, Callback):
+        yield callbacks
+    elif isinstance(callbacks, Iterable) and not isinstance(callbacks, str):
+        for item in callbacks:
+            yield from flatten(item)
+    elif callbacks is not None:
+        raise TypeError(
+            f"callbacks takes instances of fitkit.Callback, such as EarlyStopping(); got {callbacks!r}. "
+            "Wrap a function as LambdaCallback(on_epoch_end=function)."
+        )
+
+
+def _priority(callback: Callback) -> float:
+    priority: object = callback.priority
+    if not isinstance(priority, Real) or not math.isfinite(priority):
+        raise TypeError(
+            f"{type(callback).__name__}.priority orders the callbacks, so it must be a finite number such as "
+            f"fitkit.Priority.DEFAULT; got {priority!r}. If it means something else, rename it."
+        )
+    return float(priority)
+
+
+def _call_after(signal: Callable[[], None], method: Callable[..., None], *arguments: object) -> None:
+    signal()
+    method(*arguments)

@@ -1,0 +1,145 @@
+"""What a callback sees of a fit, and what it can ask of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+from fitkit._utils.types import PathLike, StateDict
+from fitkit.data.batch import Batch
+from fitkit.data.dist import DistContext
+from fitkit.data.source import Source
+from fitkit.engine.callback import Callback
+from fitkit.engine.loop import FitLoop
+from fitkit.history import History
+from fitkit.objectives.forward import Result
+from fitkit.objectives.metrics import Metric
+from fitkit.optim.settings import Override
+from fitkit.outcome import Outcome, StopReason
+
+
+class FitState:
+    """The fit under way, which a callback finds as `self.model.fit_state`.
+
+    Attributes:
+        epochs: The length of the fit.
+        history: The completed epochs.
+        train_data: The training data. `train_batches` reads it without disturbing the fit.
+        val_data: The validation data, if there is any.
+        dist: This process's place among those of the job.
+        callbacks: All callbacks in the order in which they run, by name.
+        loss: The loss function or module, or `None` if the module computes its own.
+        metrics: The metrics of `compile`, by name.
+        earlier_epochs: The epochs that the model had been trained for when this fit was called.
+        expected_logs: Add a name that you log in only some epochs, so that a monitor waits for it.
+        outcome: How the fit ended. Callbacks fill it in, and the closing line describes it.
+    """
+
+    def __init__(self, loop: FitLoop) -> None:
+        self._loop = loop
+        self.epochs: int = loop.config.epochs
+        self.history: History = loop.history
+        self.train_data: Source = loop.data.train
+        self.val_data: Source | None = loop.data.val
+        self.dist: DistContext = loop.dist
+        self.callbacks: Mapping[str, Callback] = loop.callbacks.by_name
+        self.loss: Callable[..., object] | None = loop.setup.objective.loss.function
+        self.metrics: Mapping[str, Metric] = loop.setup.objective.metrics
+        self.earlier_epochs: int = loop.setup.epochs_trained
+        self.expected_logs: set[str] = set()
+        self.outcome: Outcome = loop.outcome
+        self._overriders: dict[str, str] = {}
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the last one begun. It is 0 before the first."""
+        return self._loop.position.epoch
+
+    @property
+    def completed_epochs(self) -> int:
+        """The number of epochs in the History."""
+        return self._loop.position.completed_epochs
+
+    @property
+    def batch(self) -> int:
+        """The batches completed in the epoch under way."""
+        return self._loop.position.batch
+
+    @property
+    def batches_per_epoch(self) -> int | None:
+        """The length of an epoch, if it is known."""
+        return self._loop.batches.length
+
+    @property
+    def step(self) -> int:
+        """The updates made in this fit, including those before a resume."""
+        return self._loop.position.step
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the fit is ending, or `None` while it goes on."""
+        return self._loop.reason_to_stop()
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the fit goes on from a checkpoint. Its counts and History are in place by `on_train_begin`."""
+        return self._loop.serializer.is_resumed
+
+    @property
+    def frozen_batch_norms(self) -> list[str]:
+        """The BatchNorm layers that stay in eval mode, since they came so inside a training module."""
+        return self._loop.modes.frozen
+
+    def validates(self, epoch: int) -> bool:
+        """Whether `val_every` asks for a validation in this epoch."""
+        return self._loop.config.validates(epoch)
+
+    def has_finite_weights(self) -> bool:
+        """Whether the weights are finite on every process. All processes must ask together."""
+        return not self.dist.sum(not self._loop.guard.is_intact())
+
+    def train_batches(self) -> Iterator[Batch]:
+        """An epoch's worth of training batches. The random generators are put back after the last one."""
+        with self._loop.rng.kept():
+            yield from self.train_data.batches(self._loop.config.steps_per_epoch)
+
+    def compute(self, batch: Batch) -> Result:
+        """Run the module on a batch as a step would, with no update. The loss is under `"loss"`."""
+        return self._loop.setup.compute(batch)
+
+    def stop(self, reason: Literal["callback", "early_stopping"] = "callback") -> None:
+        """End the fit after the update under way. A resume does not extend one that ended by early stopping."""
+        self._loop.model.stop_training, self.history.stop_reason = True, reason
+
+    def override(self, setting: str, by: str) -> Override:
+        """Take over a setting for this fit only, in `on_setup`. A second taker is refused, naming the first `by`."""
+        if setting in self._overriders:
+            raise ValueError(f"Both {self._overriders[setting]} and {by} would change {setting}. Keep one of them.")
+        override = self._loop.setup.settings.override(setting)
+        self._overriders[setting] = by
+        self.require_on_resume(f"what steers {setting}", by)
+        return override
+
+    def add_finalizer(self, function: Callable[[], None]) -> None:
+        """Call `function` however the fit ends, even if it is refused, and before any `on_train_end`.
+
+        This is the place to put the final weights in, or to undo what `on_setup` did.
+        """
+        self._loop.finalizers.append(function)
+
+    def claim_file(self, path: PathLike, by: str, overwrite: bool = False) -> None:
+        """Say in `on_setup` that you will write a file. The fit is refused if that would replace an earlier run's."""
+        self._loop.serializer.files.claim(path, by, overwrite)
+
+    def require_on_resume(self, name: str, value: object) -> None:
+        """Say in `on_setup` that a checkpoint of this fit may only be resumed with the same value."""
+        self._loop.serializer.identity[name] = value
+
+    def state_dict(self, path: PathLike | None = None) -> StateDict:
+        """The whole fit, for `torch.save`. All processes must call this together.
+
+        With the `path` where it will be stored, the checkpoint and the fit's other files can move together.
+        """
+        return self._loop.serializer.state_dict(path)
+
+    def resume(self, state: StateDict, path: PathLike | None = None) -> None:
+        """Ask in `on_setup` to go on from a `state_dict`, read from `path`. One from another run is refused."""
+        self._loop.serializer.request(state, path)
