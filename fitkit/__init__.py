@@ -1,8 +1,9 @@
 """Keras-style `compile` and `fit` for any PyTorch module."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import AxesLike, PathLike
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.csv_logger import CSVLogger
 from fitkit.callbacks.early_stopping import EarlyStopping
@@ -69,7 +70,9 @@ __all__ = [
 ]
 
 
-def plot(runs: Any, *names: str, path: PathLike | None = None, ax: Any = None) -> "Figure":
+def plot(
+    runs: History | Mapping[str, History], *names: str, path: PathLike | None = None, ax: AxesLike = None
+) -> "Figure":
     """Overlay runs, given as `{"baseline": history, ...}`. The other arguments are `History.plot`'s."""
     from fitkit.display import plots  # matplotlib takes half a second to import
 

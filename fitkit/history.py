@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from fitkit._utils import files
 from fitkit._utils.checks import require
 from fitkit._utils.names import abridged
-from fitkit._utils.types import PathLike, StateDict
+from fitkit._utils.types import AxesLike, PathLike, StateDict
 from fitkit.diagnosis import Diagnosis, diagnose
 from fitkit.outcome import StopReason
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 class History(Mapping[str, list[Any]]):
@@ -35,7 +36,7 @@ class History(Mapping[str, list[Any]]):
         ```
     """
 
-    def __init__(self, columns: Mapping[str, Sequence[Any]] | None = None) -> None:
+    def __init__(self, columns: Mapping[str, Sequence[object]] | None = None) -> None:
         self.history = {name: [plain(name, v) for v in values] for name, values in (columns or {}).items()}
         lengths = {len(values) for values in self.history.values()}
         if len(lengths) > 1:
@@ -88,13 +89,14 @@ class History(Mapping[str, list[Any]]):
         return [(epoch, float(value)) for epoch, value in values if isinstance(value, int | float)]
 
     def row(self, epoch: int) -> dict[str, Any]:
+        """All that was logged in one epoch."""
         return {name: values[epoch - 1] for name, values in self.history.items()}
 
     def start(self, settings: Mapping[str, float]) -> None:
         """Note the settings at the start of the fit. Each becomes a column once it changes."""
         self._first_settings = dict(settings)
 
-    def append(self, logs: Mapping[str, Any], settings: Mapping[str, float] | None = None) -> None:
+    def append(self, logs: Mapping[str, object], settings: Mapping[str, float] | None = None) -> None:
         """Record one more epoch."""
         row = {name: plain(name, value) for name, value in logs.items()}
         for name, value in (settings or {}).items():
@@ -130,7 +132,7 @@ class History(Mapping[str, list[Any]]):
         )
         return diagnose(train, self.points("val_loss"), self._epochs, self.stop_reason, is_comparable)
 
-    def plot(self, *names: str, path: PathLike | None = None, ax: Any = None) -> "Figure":
+    def plot(self, *names: str, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
         """Draw a panel per quantity, or only `names`, and return the matplotlib figure.
 
         With `path` the figure is saved. With `ax`, one Axes per panel, it is drawn there.
@@ -144,7 +146,7 @@ class History(Mapping[str, list[Any]]):
 
         return history_html(self)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "DataFrame":
         """A DataFrame indexed by epoch."""
         pandas = require("pandas", "to_pandas")
         columns = {name: [math.nan if v is None else v for v in values] for name, values in self.items()}
@@ -185,7 +187,7 @@ class History(Mapping[str, list[Any]]):
             "first_settings": self._first_settings,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         History.__init__(self, state["columns"])
         self.stop_reason, self._best_epoch = state["stop_reason"], state["best_epoch"]
         self._first_settings = dict(state["first_settings"])
@@ -194,12 +196,12 @@ class History(Mapping[str, list[Any]]):
         return self.history.get(name) or [self._first_settings.get(name)] * self._epochs
 
 
-def plain(name: str, value: Any) -> Any:
+def plain(name: str, value: Any) -> float | str | None:
     """A logged value as Python's own number or text, holding on to no tensor."""
     if not isinstance(name, str):
         raise TypeError(f"Logged names must be text, got {name!r}.")
     if value is None or type(value) in (float, int, bool, str):
-        return value
+        return value  # type: ignore[no-any-return]
     if hasattr(value, "item") and math.prod(value.shape) == 1:
         return plain(name, value.item())
     if isinstance(value, Real):
@@ -207,8 +209,8 @@ def plain(name: str, value: Any) -> Any:
     raise TypeError(f"logs[{name!r}] must be one number or a text, got {value!r:.80}.")
 
 
-def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
-    def as_text(cell: Any) -> Any:
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    def as_text(cell: object) -> object:
         # A spreadsheet would run such a cell as a formula.
         is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if is_formula else cell
@@ -218,9 +220,9 @@ def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: object) -> object:
     return {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _from_json(entry: dict[str, Any]) -> Any:
+def _from_json(entry: dict[str, Any]) -> object:
     return float(entry["float"]) if isinstance(entry.get("float"), str) else entry

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import nn
@@ -13,7 +13,7 @@ from torch import nn
 from fitkit._utils.checks import number
 from fitkit._utils.rng import RNGState
 from fitkit._utils.snapshot import restore_snapshot, take_snapshot
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import AxesLike, PathLike
 from fitkit.callbacks.schedule import Schedule
 from fitkit.engine.callback import Callback, Logs
 from fitkit.engine.saved_model import load_model_state, model_state
@@ -42,7 +42,7 @@ class LrSearch:
     def __repr__(self) -> str:
         return f"LrSearch(suggestion={self.suggestion:.2g}, tried {self.lrs[0]:.2g} to {self.lrs[-1]:.2g})"
 
-    def plot(self, path: PathLike | None = None, ax: Any = None) -> "Figure":
+    def plot(self, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
         """Draw the loss against the rate, with the suggestion marked."""
         from fitkit.display.plots import plot_lr_search
 

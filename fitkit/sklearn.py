@@ -1,18 +1,21 @@
 """scikit-learn estimators over `Model`."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from fitkit._utils.checks import require
 from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState
 from fitkit.data.batch import Batch
+from fitkit.data.forms import BatchSize
+from fitkit.engine.callback_list import Callbacks
 from fitkit.model import Model
+from fitkit.optim.optimizers import OptimizerLike
 from fitkit.optim.settings import TABLE
 
 require("sklearn", "fitkit.sklearn")
@@ -32,15 +35,17 @@ def mlp(n_features: int, n_outputs: int) -> nn.Module:
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """The parameters and the fit that `Classifier` and `Regressor` share."""
+
     def __init__(
         self,
         module: Callable[[int, int], nn.Module] | None = None,
         *,
-        optimizer: Any = "adam",
+        optimizer: OptimizerLike = "adam",
         epochs: int = 100,
-        batch_size: int | str = 32,
+        batch_size: BatchSize = 32,
         val: float | None = None,
-        callbacks: Sequence[Any] | None = None,
+        callbacks: Callbacks = None,
         lr: float | None = None,
         momentum: float | None = None,
         weight_decay: float | None = None,
@@ -50,12 +55,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         label_smoothing: float | None = None,
         device: str = "cpu",
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         # scikit-learn reads the parameters from the signature, so the settings must be spelled out there.
         self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
-    def _fit(self, X: NDArray[Any], y: NDArray[Any], sample_weight: Any, n_outputs: int, loss: str) -> None:
+    def _fit(
+        self, X: NDArray[Any], y: NDArray[Any], sample_weight: ArrayLike | None, n_outputs: int, loss: str
+    ) -> None:
         if isinstance(self.module, nn.Module) or isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(
                 "Each fit starts afresh, so module must be a function of (n_features, n_outputs), and "
@@ -77,10 +84,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"The module must give {n_outputs} outputs for each row, got shape {found}.")
         self.model_ = model
 
-    def _outputs(self, X: Any) -> NDArray[np.float64]:
+    def _outputs(self, X: ArrayLike) -> NDArray[np.float64]:
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False, dtype=_FLOATS)
-        return np.asarray(self.model_.predict(X), dtype=np.float64)
+        features = validate_data(self, X, reset=False, dtype=_FLOATS)
+        return np.asarray(self.model_.predict(features), dtype=np.float64)
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -100,22 +107,22 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         history_: Its History.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Classifier":
-        X, y = validate_data(self, X, y, dtype=_FLOATS)
-        check_classification_targets(y)
-        classes, codes = np.unique(y, return_inverse=True)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "Classifier":
+        features, labels = validate_data(self, X, y, dtype=_FLOATS)
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"A classifier needs two classes or more, got one class: {classes[0]!r}.")
-        self._fit(X, codes, sample_weight, len(classes), "cross_entropy")
+        self._fit(features, codes, sample_weight, len(classes), "cross_entropy")
         self.classes_ = classes
         return self
 
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         return torch.from_numpy(self._outputs(X)).softmax(dim=1).numpy()
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
         likeliest = self._outputs(X).argmax(axis=1)
-        return self.classes_[likeliest]
+        return np.asarray(self.classes_[likeliest])
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
@@ -124,16 +131,17 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     It trains on standardized targets, so `history_` and `model_` are in those units, and `predict` is not.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Regressor":
-        X, y = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "Regressor":
+        features, y = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
         y = np.asarray(y, dtype=np.float64)
         mean, spread = y.mean(axis=0), np.where(np.ptp(y, axis=0) > 0, y.std(axis=0), 1.0)
-        self._fit(X, ((y - mean) / spread).reshape(len(y), -1), sample_weight, mean.size, "mse")
+        self._fit(features, ((y - mean) / spread).reshape(len(y), -1), sample_weight, mean.size, "mse")
         self.target_mean_, self.target_scale_ = mean, spread
         return self
 
-    def predict(self, X: Any) -> Any:
-        return self._outputs(X).reshape(-1, *self.target_mean_.shape) * self.target_scale_ + self.target_mean_
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        scaled = self._outputs(X).reshape(-1, *self.target_mean_.shape)
+        return np.asarray(scaled * self.target_scale_ + self.target_mean_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -4,10 +4,10 @@ import importlib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
+from types import ModuleType
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: object, least: int = 1) -> int:
     rule = f"{name} must be a whole number of at least {least}, got {value!r}."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(rule)
@@ -16,7 +16,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
+def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:
     """A finite number from 0 (or above it, if `positive`) up to but not including `below`."""
     limits = ("above 0" if positive else "of at least 0") + (f" and below {below:g}" * (below < math.inf))
     rule = f"{name} must be a finite number {limits}, got {value!r}."
@@ -27,12 +27,12 @@ def number(name: str, value: Any, *, below: float = math.inf, positive: bool = F
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def require(package: str, feature: str) -> Any:
+def require(package: str, feature: str) -> ModuleType:
     """Import an optional package, or say how to get it."""
     try:
         return importlib.import_module(package)

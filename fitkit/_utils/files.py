@@ -96,7 +96,7 @@ def check_same(path: PathLike, saved: Mapping[str, object], present: Mapping[str
         raise ValueError(f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}.")
 
 
-def write_tensors(path: PathLike, content: Any) -> None:
+def write_tensors(path: PathLike, content: object) -> None:
     with atomic(path) as file:
         try:
             torch.save(content, file)

@@ -17,14 +17,17 @@ ONE_FIT_AT_A_TIME = threading.RLock()
 
 
 class RNGState:
-    """`extra` is a loader's own generator. `torch_only` is for code known to draw from no other."""
+    """Saves, restores and seeds the random generators that a fit draws from.
+
+    `extra` is a loader's own generator. `torch_only` is for code known to draw from neither NumPy's nor Python's.
+    """
 
     def __init__(self, device: torch.device, extra: torch.Generator | None = None, torch_only: bool = False):
         self.device, self.extra, self.torch_only = device, extra, torch_only
         self._backend: Any = None if device.type == "cpu" else torch.get_device_module(device)
 
     def state_dict(self) -> StateDict:
-        state: dict[str, Any] = {"torch": torch.default_generator.get_state()}
+        state: StateDict = {"torch": torch.default_generator.get_state()}
         if self._backend:
             state[self.device.type] = self._backend.get_rng_state(self.device)
         if self.extra is not None:

@@ -1,10 +1,16 @@
 """Types that several packages share."""
 
 import os
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from numpy.typing import NDArray
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StateDict: TypeAlias = dict[str, Any]
+AxesLike: TypeAlias = "Axes | Sequence[Axes] | NDArray[Any] | None"  # one for each panel, as `subplots` gives them
 
 
 class Stateful(Protocol):

@@ -19,10 +19,10 @@ _BY_MODULE: WeakKeyDictionary[nn.Module, tuple[Callable[..., Result], dict[nn.Mo
 
 
 class CompiledLoss:
-    """torch.compile bakes Python's numbers in, so a scheduled one would compile again in every epoch.
+    """The loss of a batch through `torch.compile`, without compiling again for each scheduled value.
 
-    The rate of an nn.Dropout therefore goes in as a tensor. Other rates and label smoothing cannot, so
-    after a few of their values the step runs uncompiled.
+    torch.compile bakes Python's numbers in. The rate of an nn.Dropout therefore goes in as a tensor. Other
+    rates and label smoothing cannot, so after a few of their values the step runs uncompiled.
     """
 
     def __init__(self, setup: TrainSetup) -> None:

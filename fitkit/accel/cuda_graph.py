@@ -47,7 +47,10 @@ def _is_capturable(node: Node, device: torch.device) -> bool:
 
 
 class CudaGraph:
-    """With `has_gradients`, the function returns `(result, gradients)`, and the gradients are not copied."""
+    """Captures a replay after a few warm-up calls, and from then on launches it whole.
+
+    With `has_gradients`, the function returns `(result, gradients)`, and the gradients are not copied.
+    """
 
     def __init__(self, replay: Callable[..., Any], device: torch.device, has_gradients: bool) -> None:
         self.replay, self.device, self.has_gradients = replay, device, has_gradients

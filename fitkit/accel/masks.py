@@ -14,7 +14,7 @@ MOST_BLOCK_STEPS = 256
 
 
 class Masks:
-    """A mask follows from one key, the step and its place in the step, so a resumed run draws the same."""
+    """The dropout masks of one fit. Each follows from one key, its step and its place there, so a resume is exact."""
 
     def __init__(self) -> None:
         self.key: int | None = None

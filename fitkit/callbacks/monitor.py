@@ -62,6 +62,8 @@ class Monitor(Callback):
                     f"The names are {abridged(logs)}."
                 )
             return False
+        if isinstance(value, str):
+            raise TypeError(f"{type(self).__name__} needs {self.monitor!r} to be a number, got {value!r}.")
         standing.has_been_logged = True
         score = value * self._sign()
         to_beat = standing.last_good_score if self.consecutive else standing.best_score

@@ -64,12 +64,12 @@ class Batching:
         return rows
 
 
-def is_arrays(data: Any) -> bool:
+def is_arrays(data: object) -> bool:
     is_table = hasattr(data, "shape") and not isinstance(data, Dataset)
     return isinstance(data, tuple | Mapping) or is_table or is_nested_numbers(data)
 
 
-def open_source(data: Any, schema: InputSchema, batching: Batching) -> Source:
+def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
     if is_arrays(data):
         return array_source(Table(as_batch(data), schema), batching)
     if isinstance(data, Dataset) or _is_indexable_rows(data):
@@ -88,7 +88,7 @@ def array_source(table: Table, batching: Batching, subset: Tensor | None = None)
     return ArraySource(table, sizes, order, subset, batching.dist)
 
 
-def check_repeatable(name: str, data: Any) -> None:
+def check_repeatable(name: str, data: object) -> None:
     if isinstance(data, Iterator) and not isinstance(data, Dataset):
         remedy = ", or give steps_per_epoch if it is endless" if name == "train" else ""
         raise ValueError(
@@ -97,7 +97,7 @@ def check_repeatable(name: str, data: Any) -> None:
         )
 
 
-def _is_indexable_rows(data: Any) -> bool:
+def _is_indexable_rows(data: object) -> bool:
     """A map-style data set that does not subclass Dataset, or a list of `(x, label)` samples."""
     if isinstance(data, list) and data and isinstance(data[0], tuple) and len(data[0]) == 2:
         return isinstance(data[0][1], Number) or getattr(data[0][1], "ndim", None) == 0

@@ -20,7 +20,10 @@ NO_TARGETS = (
 
 @dataclass
 class InputSchema:
-    """Floats take the module's dtype, labels become int64, and frames are matched by column name."""
+    """Converts and checks data for one module.
+
+    Floats take the module's dtype, labels become int64, and frames are matched by column name.
+    """
 
     module: nn.Module
     device: torch.device

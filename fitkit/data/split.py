@@ -1,6 +1,7 @@
 """Holding out rows for validation."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -10,13 +11,18 @@ from torch import Tensor
 from fitkit._utils.checks import number, one_of, whole_number
 from fitkit.data.batch import Batch, as_batch, map_leaves, named_leaves, target_of
 from fitkit.data.columns import is_pandas
-from fitkit.data.forms import is_arrays
+from fitkit.data.forms import ArrayLike, Data, is_arrays
 from fitkit.data.schema import check_rows_pair_up
 
 Rows = NDArray[np.int64]
+Arrays = TypeVar("Arrays", bound=Data)
+By: TypeAlias = Literal["random", "tail"]
+Groups: TypeAlias = ArrayLike | Sequence[object] | None
 
 
-def split(data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0) -> tuple[Any, Any]:
+def split(
+    data: Arrays, fraction: float, by: By = "random", groups: Groups = None, seed: int = 0
+) -> tuple[Arrays, Arrays]:
     """Return `(train, val)` in the form of `data`, with `fraction` of the rows in `val`.
 
     Class labels are stratified, and both parts keep the rows' order.
@@ -34,12 +40,13 @@ def split(data: Any, fraction: float, by: str = "random", groups: Any = None, se
         ```
     """
     train, val = split_rows(data, fraction, by, groups, seed)
-    if type(data) is tuple:
-        data = tuple(as_batch(data))[: len(data)]
-    return _take(data, train), _take(data, val)
+    arrays = tuple(as_batch(data))[: len(data)] if isinstance(data, tuple) and type(data) is tuple else data
+    return _take(arrays, train), _take(arrays, val)
 
 
-def split_rows(data: Any, fraction: float, by: str = "random", groups: Any = None, seed: int = 0) -> tuple[Rows, Rows]:
+def split_rows(
+    data: Data, fraction: float, by: By = "random", groups: Groups = None, seed: int = 0
+) -> tuple[Rows, Rows]:
     fraction = number("The validation fraction", fraction, below=1, positive=True)
     one_of("by", by, ("random", "tail"))
     check_splittable(data)
@@ -61,7 +68,7 @@ def split_rows(data: Any, fraction: float, by: str = "random", groups: Any = Non
     return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
 
-def check_splittable(data: Any) -> None:
+def check_splittable(data: object) -> None:
     if not is_arrays(data):
         raise TypeError(
             f"Only arrays such as (X, y) can be split by a fraction, got a {type(data).__name__}. "
@@ -69,7 +76,7 @@ def check_splittable(data: Any) -> None:
         )
 
 
-def _check_time_order(arrays: dict[str, Any], by: str, groups: Any) -> None:
+def _check_time_order(arrays: dict[str, Any], by: By, groups: Groups) -> None:
     for name, array in arrays.items():
         if not is_pandas(array):
             continue

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fitkit._utils import files
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import AxesLike, PathLike
 from fitkit.display.text import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -33,10 +33,10 @@ class ShownOnce(Figure):
         Output().show({"image/png": as_png(self), "text/plain": repr(self)})
 
 
-def panels(count: int, ax: Any, in_pyplot: bool, extra_width: float = 0.0) -> tuple[Figure, list[Axes]]:
+def panels(count: int, ax: AxesLike, in_pyplot: bool, extra_width: float = 0.0) -> tuple[Figure, list[Axes]]:
     """Stacked axes. A figure that only goes to a file stays out of pyplot, which would keep it."""
     if ax is not None:
-        axes = list(np.ravel(ax))
+        axes = list(np.asarray(ax).ravel())
         if len(axes) != count:
             raise ValueError(f"This plot has {count} panels, but ax has {len(axes)}. Name the quantities to draw.")
         return axes[0].get_figure(), axes

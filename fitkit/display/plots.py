@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fitkit._utils.names import abridged
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import AxesLike, PathLike
 from fitkit.display.figures import GREY, LEGEND_ROWS, PALETTE, colours, dress, labelled, panels, save
 from fitkit.history import History
 from fitkit.optim.settings import TABLE
@@ -22,20 +22,26 @@ LOG_SCALE_RATIO = 20
 _STOPS = {"early_stopping": "early stop", "callback": "stopped", "interrupted": "interrupted", "diverged": "diverged"}
 
 
-def plot(runs: Any, *names: str, path: PathLike | None = None, ax: Any = None) -> Figure:
-    if isinstance(runs, History):
-        runs = {"": runs}
-    elif isinstance(runs, list | tuple):
-        runs = {f"run {number}": history for number, history in enumerate(runs, start=1)}
-    if not isinstance(runs, Mapping) or not all(isinstance(history, History) for history in runs.values()):
+def plot(
+    runs: History | Mapping[str, History] | Sequence[History],
+    *names: str,
+    path: PathLike | None = None,
+    ax: AxesLike = None,
+) -> Figure:
+    named: object = {"": runs} if isinstance(runs, History) else runs
+    if isinstance(runs, list | tuple):
+        named = {f"run {number}": history for number, history in enumerate(runs, start=1)}
+    if not isinstance(named, Mapping) or not all(isinstance(history, History) for history in named.values()):
         raise TypeError(f"plot takes Histories by name, as in {{'baseline': history}}; got {runs!r:.80}.")
-    return draw({str(name): history for name, history in runs.items()}, names, path, ax, in_pyplot=path is None)
+    return draw({str(name): history for name, history in named.items()}, names, path, ax, in_pyplot=path is None)
 
 
-def draw(runs: Mapping[str, History], names: Sequence[str], path: Any, ax: Any, *, in_pyplot: bool) -> Figure:
+def draw(
+    runs: Mapping[str, History], names: Sequence[str], path: PathLike | None, ax: AxesLike, *, in_pyplot: bool
+) -> Figure:
     is_overlay = list(runs) != [""]
     layout = _layout(list(runs.values()), names, is_overlay)
-    if ax is not None and np.size(ax) == 1 and not names:
+    if ax is not None and np.asarray(ax).size == 1 and not names:
         layout = dict(list(layout.items())[:1])
     is_crowded = is_overlay and len(runs) * max(map(len, layout.values())) >= LEGEND_ROWS
     figure, all_axes = panels(len(layout), ax, in_pyplot, extra_width=2.0 * is_crowded)
@@ -53,7 +59,9 @@ def draw(runs: Mapping[str, History], names: Sequence[str], path: Any, ax: Any, 
     return save(figure, path)
 
 
-def plot_spread(groups: Mapping[str, Sequence[History]], names: Sequence[str], path: Any, ax: Any) -> Figure:
+def plot_spread(
+    groups: Mapping[str, Sequence[History]], names: Sequence[str], path: PathLike | None, ax: AxesLike
+) -> Figure:
     """For each group of runs, the mean curve within a band of one standard deviation."""
     histories = [history for group in groups.values() for history in group]
     _layout(histories, names, True)  # refuses a name that was never logged
@@ -75,7 +83,9 @@ def plot_spread(groups: Mapping[str, Sequence[History]], names: Sequence[str], p
     return save(figure, path)
 
 
-def plot_lr_search(lrs: list[float], losses: list[float], suggestion: float, path: Any, ax: Any) -> Figure:
+def plot_lr_search(
+    lrs: list[float], losses: list[float], suggestion: float, path: PathLike | None, ax: AxesLike
+) -> Figure:
     figure, [axes] = panels(1, ax, in_pyplot=path is None)
     axes.semilogx(lrs, losses, color=PALETTE[0], **labelled("training loss"))
     axes.axvline(suggestion, color=PALETTE[1], linestyle="--", **labelled(f"suggested: {suggestion:.2g}"))

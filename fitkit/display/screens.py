@@ -15,6 +15,8 @@ NOTEBOOK_ROWS = 10
 
 
 class Screen:
+    """A place where lines, rows of epochs and a bar can be shown."""
+
     def __init__(self, history: History, epochs: int) -> None:
         self.history, self.epochs = history, epochs
 

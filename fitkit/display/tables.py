@@ -14,7 +14,7 @@ HISTORY_EDGE_ROWS = 5
 
 @dataclass
 class Table:
-    """The first `text_columns` are aligned left, and the rest right."""
+    """Rows of text under a header. The first `text_columns` are aligned left, and the rest right."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]

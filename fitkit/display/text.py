@@ -1,14 +1,12 @@
 """Numbers and the user's names as text."""
 
-from typing import Any
-
 
 def printable(text: object) -> str:
     """With control characters spelled out, so that a name cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
     if value is None:
         return "-"
     if not isinstance(value, float):

@@ -6,33 +6,54 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 import torch
+from typing_extensions import Unpack
 
 from fitkit._utils.checks import require, whole_number
 from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState, derive_seed
 from fitkit.callbacks.schedule import Schedule
 from fitkit.callbacks.tensorboard import TensorBoard
-from fitkit.data.forms import check_repeatable
+from fitkit.data.forms import BatchSize, Data, check_repeatable
 from fitkit.data.loaders import length_of
 from fitkit.data.split import split
-from fitkit.engine.callback_list import flatten
+from fitkit.display.progress import Verbose
+from fitkit.engine.callback_list import Callbacks, flatten
 from fitkit.experiments.report import BASELINE, Report, Trial
 from fitkit.model import Model
-from fitkit.optim.settings import HAS_DROPOUT, check_name
+from fitkit.objectives.class_weights import ClassWeightSpec
+from fitkit.optim.settings import HAS_DROPOUT, SettingValue, check_name
+
+Changes: TypeAlias = dict[str, SettingValue]
+Vary: TypeAlias = Mapping[str, SettingValue | Iterable[SettingValue]]
+
+
+class FitOptions(TypedDict, total=False):
+    """The keywords of `Model.fit` that `compare` passes on."""
+
+    epochs: int
+    callbacks: Callbacks
+    batch_size: BatchSize
+    shuffle: bool
+    class_weight: ClassWeightSpec | None
+    val_every: int
+    steps_per_epoch: int | None
+    eval_train: bool
+    check_finite: bool
+    verbose: Verbose
 
 
 def compare(
     build: Callable[[], Model],
-    train: Any,
-    val: Any,
-    vary: Mapping[str, Any],
+    train: Data,
+    val: Data | float,
+    vary: Vary,
     *,
     seeds: int | Iterable[int] = 5,
     jobs: int = 1,
-    **fit_options: Any,
+    **fit_options: Unpack[FitOptions],
 ) -> Report:
     """Fit a baseline, and variants that each differ from it in one setting, over several seeds.
 
@@ -64,7 +85,7 @@ def compare(
     check_repeatable("val", val)
     if fit_options.get("steps_per_epoch") and length_of(train) is None:
         raise ValueError("compare ends each fit by evaluating all of train, so train must have a length.")
-    if isinstance(val, Real):
+    if isinstance(val, Real | float):
         train, val = split(train, float(val))
     variants = _variants(vary)
     _check_callbacks(fit_options.get("callbacks"), vary)
@@ -82,10 +103,10 @@ def compare(
     return Report({name: [next(in_order) for _ in chosen] for name in variants})
 
 
-def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _variants(vary: Vary) -> dict[str, Changes]:
     if not isinstance(vary, Mapping) or not vary:
         raise ValueError(f"vary must map settings to values, as in {{'dropout': [0.2, 0.5]}}; got {vary!r}.")
-    variants: dict[str, dict[str, Any]] = {BASELINE: {}}
+    variants: dict[str, Changes] = {BASELINE: {}}
     for name, values in vary.items():
         check_name(name)
         listed = list(values) if isinstance(values, Iterable) and not isinstance(values, Mapping | str) else [values]
@@ -96,7 +117,7 @@ def _variants(vary: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return variants
 
 
-def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
+def _check_callbacks(callbacks: Callbacks, vary: Vary) -> None:
     for callback in flatten(callbacks):
         if hasattr(callback, "overwrite") or isinstance(callback, TensorBoard):
             raise ValueError(
@@ -108,13 +129,13 @@ def _check_callbacks(callbacks: Any, vary: Mapping[str, Any]) -> None:
                 raise ValueError(f"Both vary and a Schedule would set {name} from the start. Keep one of them.")
 
 
-def _check_build(build: Callable[[], Model], variants: Mapping[str, dict[str, Any]]) -> None:
+def _check_build(build: Callable[[], Model], variants: Mapping[str, Changes]) -> None:
     """Find a refused setting or a shared module now, not after the baseline's fits."""
     if isinstance(build, Model) or not callable(build):
         raise TypeError(f"build must be a function that returns a new compiled Model, got {build!r}.")
     first, second = _built(build, 0), _built(build, 0)
 
-    def changeable(model: Model) -> set[Any]:
+    def changeable(model: Model) -> set[object]:
         layers = {layer for layer in model.module.modules() if isinstance(layer, HAS_DROPOUT)}
         return {*layers, *model.module.buffers(), *(p for p in model.module.parameters() if p.requires_grad)}
 
@@ -136,7 +157,7 @@ def _built(build: Callable[[], Model], seed: int) -> Model:
 
 
 def _fit(
-    build: Callable[[], Model], train: Any, val: Any, options: Any, threads: int, changes: Any, seed: int
+    build: Callable[[], Model], train: Data, val: Data, options: Any, threads: int, changes: Changes, seed: int
 ) -> Trial:
     with ONE_FIT_AT_A_TIME:
         if torch.get_num_threads() != threads:  # sums are rounded differently on another number of threads

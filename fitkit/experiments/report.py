@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fitkit._utils.checks import require
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import AxesLike, PathLike
 from fitkit.display.tables import Table
 from fitkit.display.text import count_of, format_value
 from fitkit.history import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 BASELINE = "baseline"
 ROUNDING = 1e-5  # of a loss: float32 sums differ by less
@@ -45,16 +46,16 @@ class Report:
         self.diverged = {name: sum(trial.has_diverged for trial in each) for name, each in trials.items()}
         self.rows = [_row(name, each, trials[BASELINE]) for name, each in trials.items()]
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "DataFrame":
         """One row per variant, the baseline first, as means over seeds."""
         return require("pandas", "to_pandas").DataFrame(self.rows)
 
-    def plot(self, *names: str, path: PathLike | None = None, ax: Any = None) -> "Figure":
+    def plot(self, *names: str, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
         """Draw each variant's mean `val_loss` and `loss`, or `names`, with their spread over seeds."""
         from fitkit.display.plots import plot_spread
 
         sound = {name: [h for h in each if h.stop_reason != "diverged"] for name, each in self.histories.items()}
-        usual = ("val_loss",) if ax is not None and np.size(ax) == 1 else ("val_loss", "loss")
+        usual = ("val_loss",) if ax is not None and np.asarray(ax).size == 1 else ("val_loss", "loss")
         return plot_spread(sound, names or usual, path, ax)
 
     def __str__(self) -> str:

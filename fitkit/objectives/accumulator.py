@@ -82,7 +82,7 @@ class MetricAccumulator:
     def state_dict(self) -> StateDict:
         if not (self._pending or self._stacks):
             return {"room": self._room}
-        # Copies, because a view would be saved with all of its chunk.
+        # Copies, because a view would be saved with all of its block.
         own = map_tensors(lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks})
         return {**own, "room": self._room, "meter": self.meter.state_dict()}
 

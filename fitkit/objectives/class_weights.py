@@ -18,7 +18,7 @@ ClassWeightSpec: TypeAlias = Mapping[int, float] | Literal["balanced"]
 
 
 class ClassWeights:
-    """Called on a batch, returns it with the weights of its classes. A class not named weighs 1."""
+    """Gives each row of a training batch the weight of its class. A class not named weighs 1."""
 
     def __init__(self, spec: ClassWeightSpec, data: FitData, output_spec: OutputSpec) -> None:
         self.output_spec = output_spec

@@ -54,7 +54,7 @@ def score(module: nn.Module, loss: Loss, batch: Batch) -> Result:
         raise
 
 
-def as_result(returned: Any, batch: Batch) -> Result:
+def as_result(returned: object, batch: Batch) -> Result:
     """What a subclass's `compute_loss` returned, checked and in the standard form."""
     result = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss = result.get("loss")

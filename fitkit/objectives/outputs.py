@@ -63,13 +63,13 @@ class OutputSpec:
         if not (is_labels or self.family == "binary") or not target.numel():
             return None
         lowest, highest = (extreme.item() for extreme in torch.aminmax(target))
-        blank = None
+        ignored_rows = None
         if is_labels and lowest <= self.ignore_index <= highest:
             ignored = target == self.ignore_index
-            blank = ignored.reshape(len(target), -1).all(dim=1)
+            ignored_rows = ignored.reshape(len(target), -1).all(dim=1)
             self.has_ignored |= bool(ignored.any())
-            if blank.all():
-                return blank
+            if ignored_rows.all():
+                return ignored_rows
             lowest, highest = (extreme.item() for extreme in torch.aminmax(target[~ignored]))
         if self.family == "binary" and (lowest < 0 or highest > 1):
             raise ValueError(
@@ -81,7 +81,7 @@ class OutputSpec:
             if target.is_floating_point() and self._fraction is None and target.frac().any():
                 self._fraction = target[target.frac() != 0][0].item()
             self._check_labels()
-        return blank
+        return ignored_rows
 
     def align(self, output: Any, target: Any) -> tuple[Any, Any]:
         """The pair as the loss takes it. For torch's losses, shapes that would broadcast are refused."""

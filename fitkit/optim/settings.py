@@ -93,6 +93,8 @@ class GroupOption(Setting):
 
 
 class DropoutRate(Setting):
+    """The rate of each dropout layer, attention layer and stacked recurrent layer."""
+
     below = 1.0
     keeps_ratios = False
     refusal = "the module has no dropout layer, attention layer or stacked recurrent layer. Add nn.Dropout(0.0)"
@@ -127,6 +129,8 @@ class WeightRule(Setting):
 
 
 class LabelSmoothing(Setting):
+    """The share of each target that the training loss spreads over all classes."""
+
     below = 1.0
     refusal = "it needs the loss 'cross_entropy', 'nll', 'bce' or 'bce_with_logits', not {loss}"
 
