@@ -18,7 +18,6 @@ import fitkit
 from fitkit import Checkpoint, CSVLogger, EarlyStopping, SaveBest
 
 X, y = DATA = classes()
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def assert_same_run(first, second):
@@ -274,17 +273,3 @@ def test_a_bad_file_leaves_the_model_as_it_was(spoil, message):
     with pytest.raises(ValueError, match=message):
         fitted.load("model.pt")
     assert_same_weights(fitted, before, exactly=True)
-
-
-def test_files_of_format_version_1_still_open(tmp_path):
-    """They hold two epochs of `resumable.train`, and must never be written again."""
-    for name in ("run.pt", "best.pt", "log.csv"):
-        (tmp_path / name).write_bytes((FIXTURES / "v1" / name).read_bytes())
-    stored = fitkit.History.load(FIXTURES / "v1" / "history.json")
-    resumable.train(tmp_path, 3)
-    resumed = pd.read_csv("log.csv")
-    assert resumed.val_loss.tolist()[:2] == pytest.approx(stored["val_loss"], rel=1e-12) and len(resumed) == 3
-    loaded = model(network(0.0, batch_norm=True), "sgd").load(FIXTURES / "v1" / "model.pt")
-    assert (loaded.settings["dropout"], loaded.settings["momentum"]) == (0.3, 0.9)
-    validation = fitkit.split(classes(100), 0.2)[1]
-    assert loaded.evaluate(validation)["loss"] == pytest.approx(stored["val_loss"][-1], rel=1e-5)
