@@ -9,6 +9,7 @@ import torch
 from fitkit.accel.fused import FusedUpdate
 from fitkit.accel.guards import Guards
 from fitkit.accel.loaders import _LoaderArrays
+from fitkit.accel.recorder import Recorder
 from fitkit.accel.replay import Replay
 from fitkit.accel.sources import ReadAhead
 
@@ -26,6 +27,9 @@ def counting_shortcuts():
     def fused(update, has_stepped):
         counts["fused updates"] += has_stepped
 
+    def recorded(recorder, recording):
+        counts["recordings" if recording else "recordings refused"] += 1
+
     def guarded(guards, change):
         counts["guard checks"] += 1
 
@@ -33,7 +37,7 @@ def counting_shortcuts():
         counts["passes of a loader as arrays"] += isinstance(source.plain, _LoaderArrays)
 
     spies = [(Replay, "needs_check", replayed), (Replay, "check", checked), (FusedUpdate, "step", fused)]
-    spies += [(Guards, "check", guarded), (ReadAhead, "read_in", unwrapped)]
+    spies += [(Guards, "check", guarded), (ReadAhead, "read_in", unwrapped), (Recorder, "finish", recorded)]
     with ExitStack() as patches:
         for owner, name, note in spies:
             patches.enter_context(mock.patch.object(owner, name, _noting(getattr(owner, name), note)))

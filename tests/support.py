@@ -21,6 +21,13 @@ def network(dropout=None, batch_norm=False, inputs=5, outputs=3):
     return nn.Sequential(nn.Linear(inputs, 8, bias=not batch_norm), *extras, nn.Linear(8, outputs))
 
 
+def with_forward(forward, **members):
+    net = type("Net", (nn.Module,), {"forward": forward})()
+    for name, member in {"a": nn.Linear(5, 5), "b": nn.Linear(5, 3), **members}.items():
+        setattr(net, name, member)
+    return net
+
+
 def classes(rows=50, seed=0):
     X = torch.randn(rows, 5, generator=torch.Generator().manual_seed(seed))
     return X, X[:, :3].argmax(1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_weights, classes, fit, model, network
+from support import assert_same_weights, classes, fit, model, network, with_forward
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
@@ -27,18 +27,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 SCALE = 1.0
 
 
-@pytest.fixture
-def recordings(monkeypatch):
-    made, function = [], Recorder.finish
-
-    def noting(self, result):
-        made.append(replay := function(self, result))
-        return replay
-
-    monkeypatch.setattr(Recorder, "finish", noting)
-    return made
-
-
 def both_ways(net, x=X, device="cpu", prepare=lambda fitted: (), optimizer="sgd", data=None, **options):
     runs = []
     for fast in (True, False):
@@ -52,13 +40,6 @@ def both_ways(net, x=X, device="cpu", prepare=lambda fitted: (), optimizer="sgd"
     for name in plain_history:
         assert dict(fast_history.points(name)) == pytest.approx(dict(plain_history.points(name)), rel=1e-4)
     return fast, plain
-
-
-def with_forward(forward, **members):
-    net = type("Net", (nn.Module,), {"forward": forward})()
-    for name, member in {"a": nn.Linear(5, 5), "b": nn.Linear(5, 3), **members}.items():
-        setattr(net, name, member)
-    return net
 
 
 def cnn(forward):
@@ -128,6 +109,10 @@ RECORDABLE = {
     "scales by the batch": (with_forward(lambda self, x: self.b(x / x.abs().max())), X),
     "runs along the batch": (with_forward(lambda self, x: self.b(x.cumsum(0))), X),
     "sorts": (with_forward(lambda self, x: self.b(self.a(x).sort(1).values + torch.fft.fft(x).abs())), X),
+    "solves": (
+        with_forward(lambda self, x: self.b(torch.linalg.solve(self.a.weight + 3 * torch.eye(5).to(x), x.t()).t())),
+        X,
+    ),
     "counts rows": (with_forward(lambda self, x: self.b(x) * len(x) / 8), X),
     "draws noise": (with_forward(lambda self, x: self.b(x + torch.randn_like(x) * self.training)), X),
     "cnn": cnn(lambda self, x: self.b(F.max_pool2d(F.relu(self.a(x)), 2).view(-1, 64))),
@@ -261,9 +246,6 @@ class RandomLinear(nn.Linear):
 
 UNRECORDABLE = {
     "branches on data": with_forward(lambda self, x: self.b(self.a(x) if x.sum() > 0 else x)),
-    "solves": with_forward(
-        lambda self, x: self.b(torch.linalg.solve(self.a.weight + 3 * torch.eye(5).to(x), x.t()).t())
-    ),
     "item": with_forward(lambda self, x: self.b(x / x.abs().max().item())),
     "tolist": with_forward(lambda self, x: self.b(x * x[0].tolist()[0])),
     "tensor of tensors": with_forward(lambda self, x: self.b(x * torch.tensor([x[0, 0]]).to(x))),
@@ -282,8 +264,9 @@ UNRECORDABLE = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", UNRECORDABLE)
-def test_a_module_that_cannot_be_recorded_trains_correctly(name, device):
+def test_a_module_that_cannot_be_recorded_trains_correctly(name, device, shortcuts):
     both_ways(UNRECORDABLE[name], device=device)
+    assert shortcuts["fused updates"] and not (shortcuts["replayed steps"] or shortcuts["failed checks"])
 
 
 def test_sparse_gradients_and_half_precision_take_the_optimizers_own_step():
@@ -292,6 +275,15 @@ def test_sparse_gradients_and_half_precision_take_the_optimizers_own_step():
     for fitted in runs:
         fit(fitted, DATA, epochs=5, seed=0)
     assert_same_weights(*runs)
+
+
+@pytest.mark.parametrize(("loss", "target"), [("mse", X[:, 0]), ("bce_with_logits", y.clamp(max=1))])
+def test_one_output_with_flat_targets_is_replayed(loss, target, shortcuts):
+    runs = [model(network(outputs=1), loss=loss, fast=fast) for fast in (True, False)]
+    for fitted in runs:
+        fit(fitted, (X, target), epochs=3, batch_size=4, seed=0)
+    assert_same_weights(*runs)
+    assert shortcuts["replayed steps"] > 25
 
 
 def test_a_random_loss_and_float64_work():
@@ -326,24 +318,33 @@ CHANGES = {
 @pytest.mark.parametrize("hook", ["on_epoch_end", "on_train_batch_end"])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_change_by_a_callback_takes_effect(change, hook, device):
+def test_a_change_by_a_callback_takes_effect(change, hook, device, shortcuts):
+    replays_before_the_change = []
+
     def prepare(fitted):
+        def perhaps_change(number, logs):
+            if number == fitted.epoch == 3:
+                replays_before_the_change.append(shortcuts["replayed steps"])
+                CHANGES[change](fitted)
+
         set_scale(1.0)
-        return LambdaCallback(**{hook: lambda number, logs: number == fitted.epoch == 3 and CHANGES[change](fitted)})
+        return LambdaCallback(**{hook: perhaps_change})
 
     net = with_forward(
         lambda self, x: self.b(self.act(self.a(x))) * self.factor * SCALE, factor=1.0, act=nn.LeakyReLU()
     )
     both_ways(net, device=device, prepare=prepare, optimizer="adam" if hook == "on_epoch_end" else "sgd")
+    assert len(replays_before_the_change) == 2 and replays_before_the_change[0] and not shortcuts["failed checks"]
 
 
 @pytest.mark.parametrize("hook", ["on_epoch_end", "on_train_batch_end"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_hook_may_keep_the_gradients_that_it_sees(hook, device):
+def test_a_hook_may_keep_the_gradients_that_it_sees(hook, device, shortcuts):
     kept = []
     keep = lambda fitted: LambdaCallback(**{hook: lambda *_: kept.append(fitted.module[0].weight.grad)})  # noqa: E731
     both_ways(network(), device=device, prepare=keep)
     torch.testing.assert_close(kept[: len(kept) // 2], kept[len(kept) // 2 :])
+    assert kept and shortcuts["replayed steps"]
 
 
 def test_subclasses_keep_their_own_behaviour():
@@ -366,16 +367,17 @@ def test_subclasses_keep_their_own_behaviour():
     both_ways(network(), data=DataLoader(TensorDataset(X, y), 8, sampler=FirstRows(y)))
 
 
-def test_one_tensor_as_both_input_and_target_does_not_fool_the_recording():
+def test_one_tensor_as_both_input_and_target_does_not_fool_the_recording(shortcuts):
     data = [(x, x) for x in X[:32].split(8)] + [(X[32:40], -X[32:40])]
     runs = [model(network(outputs=5), loss="mse", fast=fast) for fast in (True, False)]
     for fitted in runs:
         fit(fitted, data, epochs=2)
     assert_same_weights(*runs)
+    assert shortcuts["replayed steps"]
 
 
 @pytest.mark.parametrize("name", ["dense", "residual cnn"])
-def test_a_recording_changes_no_bit(name, monkeypatch, recordings):
+def test_a_recording_changes_no_bit(name, monkeypatch, shortcuts):
     def train():
         net, x = copy.deepcopy(RECORDABLE[name])
         fitted = model(nn.Sequential(nn.Dropout(0.2), net, nn.Dropout(0.3)))
@@ -385,7 +387,7 @@ def test_a_recording_changes_no_bit(name, monkeypatch, recordings):
     recorded = train()
     monkeypatch.setattr(trace_cache, "FREE_RECORDINGS", 0)
     assert_same_weights(recorded, train(), exactly=True)
-    assert len(recordings) == 2 and all(recordings)
+    assert shortcuts["recordings"] == 2 and shortcuts["replayed steps"] > 15
 
 
 @given(rate=st.floats(0.01, 0.99), size=st.integers(200, 301))
@@ -405,7 +407,7 @@ def test_masks_have_dropouts_distribution(rate, size):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_fast_dropout_is_new_at_each_step_and_follows_its_rate(device):
+def test_fast_dropout_is_new_at_each_step_and_follows_its_rate(device, shortcuts):
     net = nn.Sequential(nn.Dropout(0.5), nn.Linear(2000, 1, bias=False)).to(device)
     fitted = fitkit.Model(net).compile("sgd", lambda output, target: output.sum(), lr=0.0)
     masks = []
@@ -414,7 +416,7 @@ def test_fast_dropout_is_new_at_each_step_and_follows_its_rate(device):
         fitted, (torch.ones(10, 2000), torch.ones(10)), None, 2, [keep, fitkit.Schedule(dropout={2: 0.9})], batch_size=1
     )
     masks = torch.stack(masks)
-    assert len(masks.unique(dim=0)) == 20
+    assert len(masks.unique(dim=0)) == 20 and shortcuts["replayed steps"]
     assert masks.float().view(2, -1).mean(1).tolist() == pytest.approx([0.5, 0.1], abs=0.02)
 
 

@@ -73,6 +73,8 @@ class Recorder(private.DispatchMode):
     def _note(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if depends_on_values(operator, args):
             raise Unrecordable
+        if isinstance(result, int | torch.dtype) and not any(isinstance(leaf, Tensor) for leaf in leaves(args)):
+            return  # a question about types, such as `promote_types`
         bases: dict[int, Value] = {}
         if operator is aten.lift_fresh.default:
             if self._may_come_from_tensors(result):
