@@ -310,7 +310,8 @@ def test_forward_may_add_to_the_batch_itself(fast, shortcuts):
 
 def test_a_metric_gets_a_convolutions_output_in_the_usual_layout(shortcuts):
     net, target = nn.Conv2d(1, 2, 3, padding=1), PICTURES.repeat(1, 2, 1, 1)
-    fitted = model(net, loss="mse", metrics=[lambda output, target: (output.view(-1) - target.view(-1)).abs().mean()])
+    error = lambda output, target: (output.view(-1) - target.view(-1)).abs().mean()  # noqa: E731
+    fitted = model(net, loss=lambda output, target: -(output.sigmoid() * target).mean(), metrics=[error])
     history = fit(fitted, (PICTURES, target), (PICTURES, target), 4, batch_size="full")
     assert history["val_metric"][-1] == pytest.approx(F.l1_loss(net(PICTURES), target).item())
     assert shortcuts["replayed steps"] and shortcuts["replayed evaluations"]

@@ -34,7 +34,7 @@ class ModuleIndex:
         return self._tensors
 
     def _present_members(self) -> list[object]:
-        return [member for table in self._tables if table for member in table.values()]
+        return [member for table in filter(None, self._tables) for member in table.values()]
 
     def _update(self) -> None:
         members = self._present_members()

@@ -29,6 +29,7 @@ SOFTMAX_BINDINGS: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys([_softmax.default, _softmax.out], torch._log_softmax),
     **dict.fromkeys([_softmax_backward.default, _softmax_backward.out], torch._log_softmax_backward_data),
 }
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # where a DispatchMode sees the operators
 set_grad_enabled = torch._C._set_grad_enabled
 
 CALL_PATH = ("__call__", "_wrapped_call_impl", "_call_impl")

@@ -1,6 +1,6 @@
 """Copies of a module's weights and buffers, to go back to."""
 
-import math
+import cmath
 from collections.abc import Iterable
 
 import torch
@@ -33,6 +33,7 @@ def restore_snapshot(module: nn.Module, snapshot: Snapshot) -> None:
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     with torch.no_grad():
-        # Norms are cheap, but can overflow: only a suspect gets the full test.
-        suspect = floats and not math.isfinite(torch.stack(private.norm_each(floats)).sum())
-        return not suspect or all(bool(tensor.isfinite().all()) for tensor in floats)
+        # Sums are cheap, but can overflow: only a suspect gets the full test. A GPU is best asked only once.
+        is_on_cpu = all(tensor.is_cpu for tensor in floats)
+        totals = [tensor.sum() for tensor in floats] if is_on_cpu else [torch.stack(private.norm_each(floats)).sum()]
+        return cmath.isfinite(sum(total.item() for total in totals)) or all(t.isfinite().all() for t in floats)

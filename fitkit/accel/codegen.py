@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from fitkit._utils import private
-from fitkit.accel.recording import Node, Recording, Value, values_in
-from fitkit.data.batch import map_leaves
+from fitkit.accel.recording import Node, Recording, Value, replace_values, values_in
 
 aten = torch.ops.aten
 # torch's own functions for these operators parse their arguments faster than `torch.ops` does.
@@ -44,7 +43,8 @@ def as_function(recording: Recording) -> Callable[..., Any]:
             lines.append(f"del {', '.join(map(names.of, finished))}")  # frees memory as early as autograd would
         needed.update(variables)
         lines.append(_line(node, names))
-    source = "\n    ".join([f"def replay({parameters}):", *reversed(lines)])
+    header = f"def replay({parameters}):\n    with {names.of(private.below_autograd)}():"
+    source = "\n        ".join([header, *reversed(lines)])
     exec(compile(source, "<fitkit recording>", "exec"), names.scope)
     function: Callable[..., Any] = names.scope.pop("replay")  # left there, it would form a reference cycle
     return function
@@ -66,7 +66,7 @@ class _Names:
             items = "".join(f"{self.of(item)}, " for item in tree)
             return f"[{items}]" if isinstance(tree, list) else f"({items})"
         name = f"c{len(self.scope)}"
-        self.scope[name] = map_leaves(lambda leaf: leaf.constant if isinstance(leaf, Value) else leaf, tree)
+        self.scope[name] = replace_values(tree, lambda value: value.constant)
         return name
 
     def of_results(self, results: object) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fitkit._utils import private
+from fitkit.accel.purity import is_patch
 from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.optim.optimizers import Optimizers, held_by
@@ -17,7 +18,10 @@ _FIXED_OPTIONS = ("amsgrad", "decoupled_weight_decay", "differentiable", "foreac
 
 
 class FusedOptimizers(Optimizers):
-    """The same optimizers, stepped by a fused kernel where there is one. Any other step is the user's code."""
+    """The same optimizers, stepped by a fused kernel where there is one.
+
+    The step of any optimizer but torch's own, or of one with hooks, is the user's code.
+    """
 
     def __init__(self, plain: Optimizers, watch: UserCodeWatch) -> None:
         super().__init__(plain.by_glob, plain.names, plain.scaler)
@@ -38,7 +42,8 @@ class FusedOptimizers(Optimizers):
         else:
             for fused in self._fused:
                 if not fused.step():
-                    self.watch.before_user_code()
+                    if not fused.is_torchs_own():
+                        self.watch.before_user_code()
                     fused.optimizer.step()
         self.updates += 1
         if self.updates % FLUSH_EVERY == 0:
@@ -52,7 +57,8 @@ class FusedUpdate:
     def __init__(self, optimizer: Optimizer, watch: UserCodeWatch, allowed: bool) -> None:
         self.optimizer, self.watch = optimizer, watch
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
-        self._is_safe = False
+        self._is_torchs_class = type(optimizer) in vars(torch.optim).values() and not is_patch(type(optimizer).step)
+        self._is_torchs_own = False
         self._checked_at: int | None = None
         self._parameters: list[nn.Parameter] = []
         self._held: list[object] = []  # so that no other object can take one of their ids
@@ -62,7 +68,7 @@ class FusedUpdate:
 
     def zero_grad(self) -> bool:
         """Clear the gradients, or return False where `optimizer.zero_grad` has to."""
-        if not self._check():
+        if not self.is_torchs_own():
             return False
         for parameter in self._parameters:
             parameter.grad = None
@@ -70,7 +76,7 @@ class FusedUpdate:
 
     def step(self) -> bool:
         """Update the parameters, or return False where `optimizer.step` has to."""
-        if not self._check():
+        if not (self.allowed and self.is_torchs_own()):
             return False
         which = [parameter.grad is None for parameter in self._parameters]
         if type(self.optimizer) is SGD:
@@ -85,16 +91,16 @@ class FusedUpdate:
             private.set_grad_enabled(True)
         return True
 
-    def _check(self) -> bool:
-        """Whether the kernels may stand in for the optimizer. This is found anew after the user's code has run."""
-        if self.allowed and self._checked_at != self.watch.runs:
+    def is_torchs_own(self) -> bool:
+        """Whether a step runs nothing but torch's code. This is found anew after the user's code has run."""
+        if self._is_torchs_class and self._checked_at != self.watch.runs:
             self._checked_at = self.watch.runs
             self._parameters = held_by(self.optimizer)
             has_hooks = any(map(private.has_tensor_hooks, self._parameters))
-            self._is_safe = not (has_hooks or private.is_step_observed(self.optimizer))
-            if self._fingerprint(self._parts()) != self._prepared_as:
+            self._is_torchs_own = not (has_hooks or private.is_step_observed(self.optimizer))
+            if self.allowed and self._fingerprint(self._parts()) != self._prepared_as:
                 self._prepared_for = None
-        return self.allowed and self._is_safe
+        return self._is_torchs_own
 
     def _prepare(self, which: list[bool]) -> bool:
         self._kernels, self._prepared_for = [], None
@@ -162,16 +168,22 @@ def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], st
         state["step"] = count
     twin = counts.to(parameters[0].device, torch.float32, non_blocking=True)
     kernel_steps = twin.unbind()
-    counters: list[Any] = [counts.numpy() if counts.is_cpu else counts, *[twin] * (twin is not counts)]
+    counters: list[Any] = [(counts.numpy(), torch.ones_like(counts).numpy()) if counts.is_cpu else (counts, 1)]
+    counters += [(twin, 1)] * (twin is not counts)
     is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
     fused = private.fused_adamw if is_decoupled else private.fused_adam
 
     def kernel(gradients: list[Tensor]) -> None:
-        for counter in counters:
-            counter += 1
+        for counter, one in counters:
+            counter += one
         beta1, beta2 = group["betas"]
         fused(
-            *(parameters, gradients, means, squares, maxima, kernel_steps),
+            parameters,
+            gradients,
+            means,
+            squares,
+            maxima,
+            kernel_steps,
             lr=float(group["lr"]),
             beta1=float(beta1),
             beta2=float(beta2),

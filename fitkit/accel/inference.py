@@ -38,7 +38,7 @@ class FastPass(Generic[T]):
 
     def __call__(self) -> T:
         plain, source = self.plain, self.plain.source
-        with plain.modes.evaluating(), torch.no_grad():
+        with plain.modes.kept(training=False), torch.no_grad():
             is_pure = (self.repeats or _is_long(source)) and self.cache.is_pure()
             arrays = source.as_arrays() if is_pure and isinstance(source, FastSource) else None
             rng = plain.rng

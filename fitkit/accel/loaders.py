@@ -105,7 +105,9 @@ class _LoaderArrays(ArraySource):
         while type(dataset) is Subset:
             places = _look_up(dataset.indices, places)
             dataset = dataset.dataset
-        return places if isinstance(places, slice) else places + (places < 0) * len(dataset)
+        if isinstance(places, slice) or places.numpy().min(initial=0) >= 0:
+            return places
+        return places + (places < 0) * len(dataset)
 
     def _present_sizes(self) -> list[int]:
         batches = self.loader.batch_sampler

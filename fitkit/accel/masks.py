@@ -38,11 +38,11 @@ class Masks:
         scale = 1 / (1 - rate)
         threshold = round(rate * 2**16)
         first = count = uses = 0
-        block: Tensor | tuple[Tensor, ...] = ()
+        block: Tensor | None = None
 
         def supply() -> Tensor:
             nonlocal first, count, uses, block
-            if 0 <= self.step - first < count:
+            if block is not None and 0 <= self.step - first < count:
                 return block[self.step - first]
             if self.key is None:
                 self.key = int(torch.empty((), dtype=torch.int64).random_())
@@ -51,9 +51,7 @@ class Masks:
             draws = bits.random_raw((ahead, words)).view(np.uint16)[:, :size]
             masks = torch.from_numpy((draws >= threshold).view(np.uint8)).to(dtype).mul_(scale).view(ahead, *shape)
             if ahead > 1:
-                # Views made together are cheaper, if each of them will be used.
-                is_every_step = self.step == first + count
-                first, count, block = self.step, ahead, masks.unbind() if is_every_step else masks
+                first, count, block = self.step, ahead, masks
             return masks[0]
 
         return supply

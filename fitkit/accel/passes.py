@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 import torch
 
 from fitkit._utils import private
-from fitkit.accel.recording import Node, Recording, Value, values_in
-from fitkit.data.batch import leaves, map_leaves
+from fitkit.accel.recording import Node, Recording, Value, replace_values, values_in
+from fitkit.data.batch import leaves
 
 aten = torch.ops.aten
 BUFFER_BYTES = 2 << 20  # in all, so that the buffers stay in the CPU's cache
@@ -36,17 +36,17 @@ def drop_detaches(recording: Recording) -> None:
     reshaped = recording.reshaped()
     originals: dict[Value, Value] = {}
 
-    def original(leaf: object) -> object:
-        return originals.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+    def original(value: Value) -> Value:
+        return originals.get(value, value)
 
     kept = []
     for node in recording.nodes:
-        node.args, node.kwargs = map_leaves(original, (node.args, node.kwargs))
+        node.args, node.kwargs = replace_values((node.args, node.kwargs), original)
         if node.operator is aten.detach.default and node.args[0].base not in reshaped:
             originals[node.results] = node.args[0]
         else:
             kept.append(node)
-    recording.nodes, recording.output = kept, map_leaves(original, recording.output)
+    recording.nodes, recording.output = kept, replace_values(recording.output, original)
 
 
 def drop_unused(recording: Recording) -> None:
@@ -91,6 +91,6 @@ def fold_constants(recording: Recording) -> None:
 
 
 def _fold(node: Node) -> None:
-    args, kwargs = map_leaves(lambda leaf: leaf.constant if isinstance(leaf, Value) else leaf, (node.args, node.kwargs))
+    args, kwargs = replace_values((node.args, node.kwargs), lambda value: value.constant)
     for value, tensor in zip(values_in(node.results), leaves(node.operator(*args, **kwargs)), strict=False):
         value.constant = tensor

@@ -137,7 +137,7 @@ class _Inspector:
                 methods = (name for name, value in members.items() if callable(value) and name.startswith("__"))
                 _require(all(name in _HARMLESS_DUNDERS for name in methods))
             for name in reached & members.keys():
-                if not _is_torch_class(kind) or _is_patch(members[name]):
+                if not _is_torch_class(kind) or is_patch(members[name]):
                     self._value(members[name])
             if kind is not nn.Module:
                 self.guards.watch_items(members, kind)
@@ -149,7 +149,7 @@ class _Inspector:
         for members in (vars(torch), vars(functional)):
             if callable(members.get(name)):
                 self.guards.watch_entry(members, name)
-                if _is_patch(members[name]):
+                if is_patch(members[name]):
                     self._value(members[name])
 
     def _value(self, value: object) -> None:
@@ -223,11 +223,11 @@ def _is_torch_class(kind: type) -> bool:
     return kind.__module__.startswith("torch.nn.modules.")
 
 
-def _is_patch(member: object) -> bool:
+def is_patch(member: object) -> bool:
     """Whether a member of one of torch's classes or modules is a function that torch did not put there."""
     if isinstance(member, FunctionType):
         is_torchs = member.__globals__.get("__name__", "").partition(".")[0] == "torch"
-        return not is_torchs or _is_patch(getattr(member, "__wrapped__", None))
+        return not is_torchs or is_patch(getattr(member, "__wrapped__", None))
     return isinstance(member, partial | partialmethod | MethodType)
 
 
@@ -241,7 +241,7 @@ def _reached_by_torch(layer_class: type) -> frozenset[str]:
         for kind in bases:
             member = vars(kind).get(name)
             if isinstance(function := getattr(member, "fget", member), FunctionType):
-                waiting |= _read(function.__code__)[2] - reached
+                waiting |= set(function.__code__.co_names) - reached
     return frozenset(name for name in reached if not name.startswith("__") or name == "__call__")
 
 
@@ -250,7 +250,7 @@ def _is_operation(function: FunctionType | BuiltinFunctionType) -> bool:
     if function in _BUILTINS:
         return True
     is_torchs = any(vars(namespace).get(name) is function for namespace in _NAMESPACES)
-    return is_torchs and not _is_patch(function) and name in _operation_names() and name not in _ESCAPES
+    return is_torchs and not is_patch(function) and name in _operation_names() and name not in _ESCAPES
 
 
 @cache

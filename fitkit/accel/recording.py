@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fitkit._utils import private
-from fitkit.data.batch import leaves
 
 
 class Value:
@@ -76,5 +75,18 @@ class Recording:
         return {value.base for node in self.nodes if node.has_tag(torch.Tag.inplace_view) for value in node.writes}
 
 
-def values_in(tree: object) -> list[Value]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
+def values_in(tree: Any) -> list[Value]:
+    if type(tree) is Value:
+        return [tree]
+    if type(tree) is dict:
+        tree = list(tree.values())
+    return [value for item in tree for value in values_in(item)] if type(tree) in (list, tuple) else []
+
+
+def replace_values(tree: Any, function: Callable[[Value], object]) -> Any:
+    """`tree` with `function` of each value in its place."""
+    if type(tree) is Value:
+        return function(tree)
+    if type(tree) is dict:
+        return {key: replace_values(item, function) for key, item in tree.items()}
+    return type(tree)([replace_values(item, function) for item in tree]) if type(tree) in (list, tuple) else tree

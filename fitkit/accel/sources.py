@@ -85,14 +85,14 @@ class ResidentTables:
 
     def gather(self, table: Table, rows: Rows) -> list[Tensor]:
         """Some rows of each column, on the device."""
-        if table not in self._has_copied:
+        if table not in self._columns and table not in self._has_copied:
             self._has_copied.add(table)
             if table.rows * table.row_bytes <= _room(table.device):
                 self._columns[table] = [column.converted(table.device) for column in table.columns]
                 self._watch.undo_before_user_code(self._columns.clear)
         if table not in self._columns:
             return _send([column.take(rows) for column in table.columns], table.device)
-        if isinstance(rows, Tensor):
+        if isinstance(rows, Tensor) and table.device.type != "cpu":
             rows = rows.to(table.device, non_blocking=table.device.type == "cuda")
         return [column.take(rows) for column in self._columns[table]]
 

@@ -43,24 +43,29 @@ class FastStep:
             threads,
         )
         self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self._cache
-        self._copy_gradients = partial(_copy_static_gradients, self._parameters)
         self._plain_steps_left = 0
+        self._static: list[Tensor | None] | None = None  # the static gradients, while they are in `.grad`
 
     def zero_grad(self) -> None:
-        self.plain.zero_grad()
+        if self._static is None:  # otherwise the next replay replaces them all
+            self.plain.zero_grad()
 
     def backward(self, micro: MicroBatch) -> Result:
         if self._plain_steps_left or not self._cache.accepts(micro.batch):
             self._plain_steps_left = (self._plain_steps_left or STEPS_BETWEEN_INSPECTIONS) - 1
+            if self._static is not None:
+                self.plain.zero_grad()
             self.watch.before_user_code()
             return self.plain.backward(micro)
         self._masks.next_step()
         if micro.share is not None:
             return self._accumulate(micro)
         result, gradients = self._gradients_of(micro.batch)
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
-        self.watch.undo_before_user_code(self._copy_gradients)
+        if gradients is not self._static:
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                parameter.grad = gradient
+            self._static = gradients
+            self.watch.undo_before_user_code(self._hand_over)
         return result
 
     def update(self, result: Result, recompute: Callable[[], Result]) -> None:
@@ -79,6 +84,10 @@ class FastStep:
         if state:  # a checkpoint of the plain step has none
             self._masks.load_state_dict(state["masks"])
             self._fused.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+
+    def _hand_over(self) -> None:
+        self._static = None
+        _copy_static_gradients(self._parameters)
 
     def _accumulate(self, micro: MicroBatch) -> Result:
         assert micro.share is not None

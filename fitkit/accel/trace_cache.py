@@ -144,8 +144,7 @@ class TraceCache:
 
 def _holds_only_data(tree: Any) -> bool:
     """Whether a batch is tensors that need no gradient, in containers that run no code of the user's."""
-    if type(tree) is Batch and type(tree.x) is Tensor and type(tree.y) is Tensor and tree.weight is None:
-        x, y, _ = tree
+    if type(tree) is Batch and type(x := tree[0]) is type(y := tree[1]) is Tensor and tree[2] is None:
         return not (x.requires_grad or y.requires_grad or x.is_nested) and x.layout is y.layout is torch.strided
     if type(tree) in (Batch, tuple, list, dict):
         return all(map(_holds_only_data, tree.values() if type(tree) is dict else tree))

@@ -39,7 +39,9 @@ class Column:
             return torch.from_numpy(native).to(self.dtype)
         if isinstance(rows, slice):
             return self.values[rows].to(self.dtype, copy=copy, memory_format=torch.contiguous_format)
-        return self.values.index_select(0, rows.to(self.values.device)).to(self.dtype)
+        values = self.values
+        gathered = values.index_select(0, rows if rows.is_cpu and values.is_cpu else rows.to(values.device))
+        return gathered if gathered.dtype is self.dtype else gathered.to(self.dtype)
 
     def take_into(self, tensor: Tensor, rows: Rows) -> None:
         tensor.copy_(self.take(rows, copy=False), non_blocking=tensor.is_cuda)

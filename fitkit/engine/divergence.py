@@ -39,7 +39,6 @@ class FiniteGuard:
         return {
             name: tensor
             for name, tensor in self._index.tensors.items()
-            if not nn.parameter.is_lazy(tensor)
-            and (tensor.requires_grad or type(tensor) is not nn.Parameter)
+            if (tensor.requires_grad if type(tensor) is nn.Parameter else not nn.parameter.is_lazy(tensor))
             and not tensor.is_sparse
         }

@@ -34,7 +34,7 @@ class InferencePass(ABC, Generic[T]):
         self.source, self.compute, self.modes, self.rng = source, compute, modes, rng
 
     def __call__(self) -> T:
-        with self.modes.evaluating(), torch.no_grad(), self.rng.kept() if self.rng else nullcontext():
+        with self.modes.kept(training=False), torch.no_grad(), self.rng.kept() if self.rng else nullcontext():
             return self.run(self.source, self.compute)
 
     @abstractmethod

@@ -35,19 +35,16 @@ class Modes:
             layers[name].training = False
 
     @contextmanager
-    def kept(self) -> Iterator[dict[str, nn.Module]]:
+    def kept(self, training: bool | None = None) -> Iterator[None]:
+        """Put every flag back afterwards. Meanwhile the module is in the given mode, if there is one."""
         layers = self._index.layers
         before = {layer: layer.training for layer in layers.values()}
         try:
-            yield layers
+            if training is not None:
+                self._switch(training, layers)
+            yield
         finally:
             self._restore(before)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with self.kept() as layers:
-            self._switch(False, layers)
-            yield
 
     def state_dict(self) -> StateDict:
         return {"training": [layer.training for layer in self._index.layers.values()]}
@@ -56,23 +53,19 @@ class Modes:
         self._restore(dict(zip(self._index.layers.values(), state["training"], strict=False)))
 
     def _switch(self, training: bool, layers: dict[str, nn.Module]) -> None:
-        if all(map(_only_has_a_flag, layers.values())):
-            for layer in layers.values():
-                vars(layer)["training"] = training  # Module.train would take longer than a small step
+        tables = [vars(layer) for layer in layers.values() if type(layer).train is nn.Module.train]
+        if len([table for table in tables if "training" in table and "train" not in table]) == len(layers):
+            for table in tables:
+                table["training"] = training  # Module.train would take longer than a small step
         else:
             self.before_user_code()
             self.module.train(training)
 
     def _restore(self, flags: dict[nn.Module, bool]) -> None:
-        layers = self._index.layers
-        self._switch(flags[self.module], layers)  # an overridden `train` may do more than set flags
-        for layer in layers.values():
-            if layer.training != flags.get(layer, layer.training):
-                layer.training = flags[layer]
-
-
-def _only_has_a_flag(layer: nn.Module) -> bool:
-    return type(layer).train is nn.Module.train and "training" in vars(layer) and "train" not in vars(layer)
+        self._switch(flags[self.module], self._index.layers)  # an overridden `train` may do more than set flags
+        for layer, training in flags.items():
+            if layer.training != training:
+                layer.training = training
 
 
 def _is_frozen(name: str, layers: dict[str, nn.Module]) -> bool:

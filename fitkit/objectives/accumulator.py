@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -96,11 +96,14 @@ class MetricAccumulator:
         pending, self._pending = self._pending, []
         if not pending:
             return
-        for name in {name: None for result, _, _ in pending for name in result if name != "output"}:
-            values, counts = zip(*[(each[name], count) for each, _, count in pending if name in each], strict=True)
-            stacked = torch.stack(counts) if set(map(type, counts)) == {Tensor} else counts
-            self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
-        self._update_metrics([(result.get("output"), target) for result, target, _ in pending])
+        results, targets, counts = zip(*pending, strict=True)
+        for name in dict.fromkeys(chain.from_iterable(results)):
+            if name != "output":
+                values = [result[name] for result in results if name in result]
+                sizes = [count for result, count in zip(results, counts, strict=True) if name in result]
+                stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
+                self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
+        self._update_metrics([(result.get("output"), target) for result, target in zip(results, targets, strict=True)])
 
     def _sums(self, name: str) -> tuple[float, float]:
         values: list[float] = []
@@ -129,8 +132,8 @@ class MetricAccumulator:
 def _trailing_shapes(pair: tuple[Any, Any]) -> object:
     """Equal for the batches that can be joined row after row."""
     output, target = pair
-    if isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim:
-        return tuple(output.shape)[1:], tuple(target.shape)[1:], target.dtype
+    if type(output) is type(target) is Tensor and (shape := tuple(output.shape)) and (labels := tuple(target.shape)):
+        return shape[1:], labels[1:], target.dtype
     parts = leaves(pair)
     if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
         return [part.shape[1:] for part in parts]
@@ -138,10 +141,10 @@ def _trailing_shapes(pair: tuple[Any, Any]) -> object:
 
 
 def _joined(pairs: list[tuple[Any, Any]]) -> Any:
+    if type(pairs[0][0]) is type(pairs[0][1]) is Tensor:
+        return [_widened(torch.cat(column) if len(pairs) > 1 else column[0]) for column in zip(*pairs, strict=True)]
     if len(pairs) == 1:
         return map_tensors(_widened, pairs[0])
-    if all(isinstance(part, Tensor) for part in pairs[0]):
-        return [_widened(torch.cat(column)) for column in zip(*pairs, strict=True)]
     columns = zip(*map(leaves, pairs), strict=True)
     return with_leaves(pairs[0], [_widened(torch.cat(column)) for column in columns])
 

@@ -58,8 +58,8 @@ class GroupOption(Setting):
         }
 
     def largest(self, settings: "Settings") -> float | None:
-        values = [self._get(group) for group in settings.optimizers.groups]
-        return max([value for value in values if value is not None], default=None)
+        values = [value for group in settings.optimizers.groups if (value := self._get(group)) is not None]
+        return max(values) if values else None
 
     def write(self, settings: "Settings", values: Values) -> None:
         for optimizer in settings.optimizers:
@@ -189,8 +189,7 @@ class Settings:
 
     def current(self) -> Values:
         """Each setting that applies, by its largest value."""
-        largest = {name: setting.largest(self) for name, setting in TABLE.items()}
-        return {name: value for name, value in largest.items() if value is not None}
+        return {name: value for name, setting in TABLE.items() if (value := setting.largest(self)) is not None}
 
     def set(self, changes: Mapping[str, Any]) -> None:
         """Change settings for good: all of them, or none if one is refused."""
