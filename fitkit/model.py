@@ -217,7 +217,7 @@ class Model:
         accelerator = Accelerator(setup.options.fast)
         source = accelerator.source(open_source(data, self._schema(check_finite, setup), Batching(batch_size)))
         plain = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=accelerator.watch.before_user_code)
-        return accelerator.evaluator(plain, repeats=False)()
+        return accelerator.evaluator(plain)()
 
     def predict(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
         """The raw outputs, one per row and in order. A tuple `x` means several inputs.
@@ -304,13 +304,13 @@ class Model:
         setup, dist = self._ready("fit"), join_job(self.device)
         setup.check_trainable(dist)
         config.check_data(train, val)
-        accelerator = Accelerator(setup.options.fast)
+        accelerator = Accelerator(setup.options.fast, trains=True)
         batching = Batching(config.batch_size, config.shuffle, dist=dist)
         data = open_fit_data(train, val, self._schema(check_finite, setup), batching, accelerator.source)
         compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
         step = accelerator.step(TrainStep(setup, dist, compute))
         plain = evaluators_for(setup, config, data, step.before_user_code)
-        evaluators = {prefix: accelerator.evaluator(each, repeats=True) for prefix, each in plain.items()}
+        evaluators = {prefix: accelerator.evaluator(each) for prefix, each in plain.items()}
         loop = FitLoop(self, setup, config, data, step, evaluators, callbacks)
         for callback in loop.callbacks.by_name.values():
             callback.model = self

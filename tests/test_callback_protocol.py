@@ -234,7 +234,7 @@ def test_read_only_is_a_promise_of_one_function_alone(shortcuts):
 
 
 def test_callbacks_that_only_read_cost_no_check_of_the_guards(shortcuts):
-    quiet = LambdaCallback(on_optimizer_step=fitkit.read_only(lambda step: None))
+    quiet = LambdaCallback(on_optimizer_step=fitkit.read_only([].append))
     built_in = [fitkit.EarlyStopping(), fitkit.WeightNormLogger(), fitkit.Checkpoint("run.pt"), fitkit.CSVLogger("log")]
     fit(model(), DATA, DATA, 20, [quiet, built_in], batch_size=10, verbose=1)
     assert shortcuts["guard checks"] <= 3  # one after each recording

@@ -44,11 +44,11 @@ def test_small_steps_replay_as_graphs_and_never_wait_for_the_host(streamed, monk
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
 
     class Strict(fitkit.Callback):
-        """Replays 16 and 256 are checked against real calls, which does wait."""
+        """A check against a real call does wait, and none falls between these steps."""
 
         @fitkit.read_only
         def on_optimizer_step(self, step):
-            torch.cuda.set_sync_debug_mode("error" if 30 < step < 250 else "default")
+            torch.cuda.set_sync_debug_mode("error" if 60 < step < 350 else "default")
 
     try:
         fit(

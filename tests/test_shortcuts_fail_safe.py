@@ -404,3 +404,34 @@ def test_the_users_code_sees_the_usual_number_of_threads(shortcuts):
         model(augment=note), DATA, DATA, 2, LambdaCallback(on_validation_end=note, on_optimizer_step=note), batch_size=8
     )
     assert seen == {threads} and shortcuts["replayed steps"]
+
+
+def test_a_hook_may_look_at_the_data_before_it_changes_it(shortcuts):
+    def train(fast):
+        def look_then_edit(epoch, logs):
+            rows = sum(len(batch.x) for batch in fitted.fit_state.train_batches())
+            subset.indices = list(range(rows + 8))
+
+        subset, fitted = Subset(TensorDataset(X, y), list(range(40))), model(fast=fast)
+        fit(fitted, subset, None, 3, LambdaCallback(on_epoch_begin=look_then_edit), batch_size=8, seed=0)
+        assert len(subset) == 64
+        return fitted
+
+    assert_same_weights(train(True), train(False))
+    assert shortcuts["passes of a loader as arrays"]
+
+
+@pytest.mark.parametrize("form", [TensorDataset, lambda *arrays: arrays])
+def test_data_that_lies_in_the_modules_own_memory_follows_each_update(form, shortcuts):
+    ours = with_forward(lambda self, x: self.b(x + self.table.mean(0)), table=nn.Parameter(X.clone()))
+    net = copy.deepcopy(ours)
+    fit(
+        model(ours, "sgd", lr=0.5, weight_decay=0.1),
+        form(ours.table.detach(), y),
+        epochs=2,
+        batch_size=8,
+        shuffle=False,
+    )
+    by_hand(net, optim.SGD(net.parameters(), 0.5, weight_decay=0.1), FreshBatches(net.table.detach(), y), 2)
+    assert_same_weights(ours, net)
+    assert shortcuts["replayed steps"]

@@ -7,7 +7,7 @@ from typing import Any
 from fitkit.accel.inference import FastPass
 from fitkit.accel.loaders import UnwrappedLoader
 from fitkit.accel.purity import inspect_code, inspect_loss
-from fitkit.accel.sources import ReadAhead, ResidentTables, Watched
+from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.step import FastStep
 from fitkit.accel.threads import ThreadLimit
 from fitkit.accel.trace_cache import TraceCache
@@ -23,11 +23,11 @@ from fitkit.engine.step import Step, TrainStep
 class Accelerator:
     """Wraps the pieces of one fit, evaluation or prediction, which then share one `UserCodeWatch`.
 
-    Unless it is `enabled`, every piece stays the plain one.
+    Unless it is `enabled`, every piece stays the plain one. `trains` says that they belong to a fit.
     """
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool, *, trains: bool = False) -> None:
+        self.enabled, self.trains = enabled, trains
         self.watch = UserCodeWatch()
         self._tables = ResidentTables(self.watch)
         self._threads = ThreadLimit(self.watch)
@@ -35,8 +35,12 @@ class Accelerator:
     def source(self, plain: Source) -> Source:
         if not self.enabled:
             return plain
-        if isinstance(plain, ArraySource) and not plain.table.is_trainable:
-            return ReadAhead(plain, self.watch, self._tables)
+        if isinstance(plain, ArraySource):
+            table = plain.table
+            if not (
+                self.trains and changes_with_training((each.values for each in table.columns), table.schema.module)
+            ):
+                return ReadAhead(plain, self.watch, self._tables)
         if isinstance(plain, LoaderSource):
             return UnwrappedLoader(plain, self.watch, self._tables)
         return Watched(plain, self.watch)
@@ -44,16 +48,16 @@ class Accelerator:
     def step(self, plain: TrainStep) -> Step:
         return FastStep(plain, self.watch, self._threads) if self.enabled else plain
 
-    def evaluator(self, plain: Evaluator, *, repeats: bool) -> Callable[[], dict[str, float]]:
-        """With `repeats` it serves a fit, whose step puts the number of threads back when the fit ends."""
+    def evaluator(self, plain: Evaluator) -> Callable[[], dict[str, float]]:
         if not self.enabled:
             return plain
-        setup, threads = plain.setup, self._threads if repeats else None
+        # Only a fit ends with the signal that puts the number of threads back.
+        setup, threads = plain.setup, self._threads if self.trains else None
         cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
         # Only torch's own losses are known to give the same mean at any batch size.
         may_merge = setup.objective.loss.is_torch and plain.limit in (None, plain.source.steps)
         forward = partial(setup.options.forward, setup.module, setup.device)
-        return FastPass(plain, cache, forward if may_merge else None, repeats)
+        return FastPass(plain, cache, forward if may_merge else None, repeats=self.trains)
 
     def predictor(self, plain: Predictor) -> Callable[[], Any]:
         if not self.enabled:

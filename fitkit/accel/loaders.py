@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
-from fitkit.accel.sources import ReadAhead, ResidentTables, Watched
+from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import Batch, as_batch
@@ -51,7 +51,9 @@ class UnwrappedLoader(Watched):
             if tensors is None:
                 self._arrays = None
             elif not (self._arrays and isinstance(known := self._arrays.plain, _LoaderArrays) and known.is_current()):
-                self._arrays = ReadAhead(_LoaderArrays(self.plain, tensors), self.watch, self._tables)
+                self._arrays = None
+                if not changes_with_training(tensors, self.plain.schema.module):
+                    self._arrays = ReadAhead(_LoaderArrays(self.plain, tensors), self.watch, self._tables)
             self._checked_at = self.watch.runs
         return self._arrays
 

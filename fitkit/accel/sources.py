@@ -1,17 +1,20 @@
 """The plain sources, made quicker: rows are gathered many batches at a time."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fitkit._utils import private
+from fitkit._utils.snapshot import tensors_of
+from fitkit.accel.guards import is_dense_tensor
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, cut, part_of
 from fitkit.data.batch import Batch
-from fitkit.data.columns import Column, Rows
+from fitkit.data.columns import Column, Rows, is_trainable
 from fitkit.data.source import Source
 from fitkit.data.table import Table
 
@@ -138,6 +141,15 @@ class ReadAhead(FastSource):
                     flags = None if ignored is None else ignored[start : start + size]
                     yield plain.own_share(table.as_batch(tensors), flags, number)
                 number, start = number + 1, start + size
+
+
+def changes_with_training(arrays: Iterable[object], module: nn.Module) -> bool:
+    """Whether a step can change these arrays, or needs their gradients. They cannot be read ahead then."""
+    tensors = [array for array in arrays if isinstance(array, Tensor)]
+    if not tensors:
+        return False
+    own = {private.storage_id(tensor) for tensor in tensors_of(module).values() if is_dense_tensor(tensor)}
+    return any(is_trainable(tensor) or private.storage_id(tensor) in own for tensor in tensors)
 
 
 def _room(device: torch.device) -> int:

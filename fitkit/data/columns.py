@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fitkit._utils import private
 from fitkit._utils.names import abridged
@@ -27,7 +27,6 @@ class Column:
         self.dtype = dtype
         self.shape = tuple(values.shape)
         self.row_bytes = max(1, math.prod(self.shape[1:]) * dtype.itemsize)
-        self.is_trainable = isinstance(values, Tensor) and values.requires_grad
 
     def __len__(self) -> int:
         return int(self.shape[0])
@@ -88,7 +87,7 @@ def pieces(length: int, row_bytes: int, rows: Tensor | None = None) -> Iterable[
 
 def is_trainable(tensor: Tensor) -> bool:
     """Whether data is itself learnt, as latent codes are. A module's stored output only still has its graph."""
-    return tensor.requires_grad and private.base_of(tensor).is_leaf
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and private.base_of(tensor).is_leaf)
 
 
 def is_pandas(value: Any) -> bool:

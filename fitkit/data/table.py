@@ -25,7 +25,6 @@ class Table:
         self.layout: Batch = with_leaves(data, self.columns, lists=False)
         self.rows = len(self.columns[0])
         self.row_bytes = sum(column.row_bytes for column in self.columns)
-        self.is_trainable = any(column.is_trainable for column in self.columns)
         weight = self.layout.weight
         self._scored = Batch(weight if target_of(self.layout) is None else None, target_of(self.layout), weight)
         self._scored_columns: list[Column] = leaves(self._scored)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from functools import partial
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from fitkit._utils.types import StateDict
 
@@ -40,8 +42,9 @@ def read_only(hook: Hook) -> Hook:
     Such a hook may log, stop the fit and change its own callback. It must not change the module, the
     optimizer, the settings or the data, and must copy any `.grad` that it keeps.
     """
-    hook.read_only_hook = hook  # type: ignore[attr-defined]  # a wrapper that copies this is not the hook itself
-    return hook
+    marked = hook if isinstance(hook, FunctionType) else partial(hook)  # a bound method takes no attributes
+    vars(marked)["read_only_hook"] = marked  # so that a wrapper which copies the attribute is not taken for it
+    return cast(Hook, marked)
 
 
 class Callback:

@@ -55,7 +55,7 @@ class CallbackList:
 
     def _announced(self, method: Callable[..., None]) -> Callable[..., None]:
         is_read_only = getattr(method, "read_only_hook", None) is getattr(method, "__func__", method)
-        return method if is_read_only else partial(_call_after, self.before_user_code, method)
+        return method if is_read_only else partial(_call_between, self.before_user_code, method)
 
 
 def flatten(callbacks: object) -> Iterator[Callback]:
@@ -81,6 +81,7 @@ def _priority(callback: Callback) -> float:
     return float(priority)
 
 
-def _call_after(signal: Callable[[], None], method: Callable[..., None], *arguments: object) -> None:
+def _call_between(signal: Callable[[], None], method: Callable[..., None], *arguments: object) -> None:
     signal()
     method(*arguments)
+    signal()  # the hook may have read the data through `fit_state`, and changed it afterwards
