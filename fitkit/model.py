@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from typing_extensions import Self
 
 from fitkit._utils import files
 from fitkit._utils.checks import whole_number
@@ -119,7 +120,7 @@ class Model:
         torch_compile: bool = False,
         fast: bool = True,
         **settings: SettingValue | None,
-    ) -> "Model":
+    ) -> Self:
         """Choose how to train, with a new optimizer and the present weights. Returns the model.
 
         Args:
@@ -159,7 +160,7 @@ class Model:
         self._setup, self._output_spec = setup, scorer.output_spec
         return self
 
-    def set(self, **settings: SettingValue) -> "Model":
+    def set(self, **settings: SettingValue) -> Self:
         """Change settings for good, without resetting the optimizer. Returns the model.
 
         Each takes a number, or values by name glob such as `lr={"backbone.*": 1e-5, "*": 1e-3}`.
@@ -279,7 +280,7 @@ class Model:
             state = model_state(self.module, self._setup, self._output_spec, self._feature_names)
             files.write_tensors(path, files.pack("model", state))
 
-    def load(self, path: PathLike) -> "Model":
+    def load(self, path: PathLike) -> Self:
         """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
         self._check_idle("load")
         stored = join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model"))

@@ -28,14 +28,14 @@ class Outcome:
     """What the loop and the callbacks have to say about the end of a fit.
 
     Attributes:
-        weights: Which weights the module ends with. `"best"` are those of `history.best_epoch`, and
-            `"epoch_start"` those from before an epoch that diverged.
+        weights: Which weights the module ends with: `"last"`, `"best"` for those of `history.best_epoch`,
+            `"epoch_start"` for those from before an epoch that diverged, or a word such as `"averaged"`.
         monitor: The logged name by which a stopper chooses the best epoch.
         plateau: Why the fit stopped early, if it did.
         unreached: For each setting whose schedule went on past the end, the next epoch and value.
     """
 
-    weights: Literal["last", "best", "average", "epoch_start"] = "last"
+    weights: str = "last"
     monitor: str | None = None
     plateau: Plateau | None = None
     unreached: dict[str, tuple[int, float]] = field(default_factory=dict)

@@ -251,3 +251,77 @@ def test_a_model_copied_inside_a_hook_can_fit():
     for each in (fitted, *twins):
         fit(each, DATA, seed=0)
         assert_same_weights(each, fitted, exactly=True)
+
+
+@pytest.mark.parametrize("priority", [Priority.DEFAULT, Priority.CHECKPOINT])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_fit_is_saved_only_where_it_can_go_on_exactly(hook, priority):
+    def train(**hooks):
+        callback = LambdaCallback(**{name: functools.partial(use, fitted) for name, use in hooks.items()})
+        callback.priority = priority
+        return fit(fitted, DATA, DATA, 3, callback, batch_size=10)
+
+    fitted, states = model(accumulate=2, scheduler="one_cycle"), []
+    save = {hook: lambda model, *_: states.append(copy.deepcopy(model.fit_state.state_dict()))}
+    if priority < Priority.CHECKPOINT or hook not in ("on_train_begin", "on_optimizer_step", "on_epoch_end"):
+        with pytest.raises(ValueError, match=r"on_optimizer_step.*Priority.CHECKPOINT"):
+            train(**save)
+        return
+    whole = train(**save)
+    for state in states * 2:  # a resume leaves its state as it was
+        fitted = model(accumulate=2, scheduler="one_cycle")
+        assert train(on_setup=lambda model, state=state: model.fit_state.resume(state)) == whole
+
+
+@pytest.mark.parametrize(
+    ("hook", "misuse", "message"),
+    [
+        ("on_train_begin", lambda state: state.resume({}), "resume must be called in on_setup.*on_train_begin"),
+        ("on_epoch_begin", lambda state: state.override("lr", by="me"), "override must be called in on_setup"),
+        ("on_train_begin", lambda state: state.claim_file("a", by="me"), "claim_file must be called in on_setup"),
+        ("on_epoch_end", lambda state: state.require_on_resume("a", 1), "must be called in on_setup"),
+        ("on_setup", lambda state: state.override("lr", 0.1), r"by='MyCallback'\).set\(0.1\)"),
+        ("on_setup", lambda state: state.resume("run.pt"), r"torch.load\(path\)"),
+        ("on_setup", lambda state: state.add_finalizer(None), "function"),
+        ("on_epoch_end", lambda state: state.stop("time limit"), "'callback', 'early_stopping'; got 'time limit'"),
+    ],
+)
+def test_a_misuse_of_fit_state_is_refused(hook, misuse, message):
+    fitted = model()
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(fitted, DATA, callbacks=LambdaCallback(**{hook: lambda *_: misuse(fitted.fit_state)}))
+
+
+def test_an_override_ends_with_its_fit():
+    fitted, warm_up = model(lr=0.5), WarmUp()
+    fit(fitted, DATA, callbacks=warm_up)
+    with pytest.raises(ValueError, match=r"fit is over.*model.set"):
+        warm_up.lr.set(0.1)
+    assert fitted.settings["lr"] == 0.5
+
+
+def test_a_stop_before_the_first_epoch_also_holds_on_a_resume():
+    fit(model(), DATA, callbacks=fitkit.Checkpoint("run.pt"))
+    fitted = model()
+    stop = LambdaCallback(on_train_begin=lambda logs: fitted.fit_state.stop())
+    history = fit(fitted, DATA, None, 3, [stop, fitkit.Checkpoint("run.pt", resume=True)])
+    assert (history.epoch, history.stop_reason) == ([1], "callback")
+
+
+@pytest.mark.parametrize(("kept", "said"), [("EMA", "Kept the EMA weights."), ("best", "Kept the best weights.")])
+def test_the_closing_line_names_any_kind_of_weights(kept, said, capsys):
+    fitted = model()
+    note = LambdaCallback(on_setup=lambda: setattr(fitted.fit_state.outcome, "weights", kept))
+    fit(fitted, DATA, callbacks=note, verbose=1)
+    assert said in capsys.readouterr().out
+
+
+def test_a_subclass_of_weight_averaging_with_its_own_hook_ends_with_the_average():
+    class Logging(fitkit.WeightAveraging):
+        def on_epoch_end(self, epoch, logs):
+            logs["decay"] = self.decay
+
+    runs = [model(lr=0.1), model(lr=0.1)]
+    for fitted, callback in zip(runs, (Logging(), fitkit.WeightAveraging()), strict=True):
+        fit(fitted, DATA, None, 3, callback, seed=0)
+    assert_same_weights(*runs, exactly=True)

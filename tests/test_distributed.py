@@ -39,7 +39,7 @@ def test_a_resume_is_exact_and_its_file_loads_into_a_plain_module(job):
 
 
 def test_each_row_counts_once_and_one_rank_can_stop_all(job):
-    assert job[2][0]["thirds"] == [1 / 3]
+    assert job[2][0]["thirds"] == [1 / 3] and job[2][0]["is_early"]
 
 
 def test_only_the_first_rank_prints(job):

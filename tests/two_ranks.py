@@ -50,7 +50,9 @@ def particular_to_ranks():
     fitted = model(Echo(), metrics=["accuracy"])
     stop = fitkit.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(fitted, "stop_training", RANK == 1))
     thirds = fitted.fit(flags, flags, 5, [stop])
-    return {"whole": whole, "resumed": resumed, "thirds": thirds["val_accuracy"]}
+    early = fitkit.LambdaCallback(on_train_begin=lambda logs: RANK == 1 and fitted.fit_state.stop("early_stopping"))
+    is_early = fit(fitted, flags, callbacks=early).stop_reason == "early_stopping"
+    return {"is_early": is_early, "whole": whole, "resumed": resumed, "thirds": thirds["val_accuracy"]}
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of training."""
+"""Small helpers that know nothing of a fit."""

@@ -26,7 +26,7 @@ class Checkpoint(Callback):
         ```
     """
 
-    priority = Priority.CHECKPOINT
+    priority: float = Priority.CHECKPOINT
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ class CSVLogger(Callback):
         ```
     """
 
-    priority = Priority.OUTPUT
+    priority: float = Priority.OUTPUT
 
     def __init__(self, path: PathLike, overwrite: bool = False) -> None:
         self.path, self.overwrite = Path(path), overwrite

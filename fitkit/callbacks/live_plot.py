@@ -21,7 +21,7 @@ class LivePlot(Callback):
         ```
     """
 
-    priority = Priority.OUTPUT
+    priority: float = Priority.OUTPUT
 
     def __init__(self, *names: str, path: PathLike | None = None) -> None:
         self.names, self.path = names, path

@@ -28,7 +28,7 @@ class Standing:
 class Monitor(Callback):
     """A callback that judges each epoch by one logged value."""
 
-    priority = Priority.MONITOR
+    priority: float = Priority.MONITOR
 
     def __init__(self, monitor: str, mode: Mode, min_delta: float = 0.0, consecutive: bool = True) -> None:
         if not isinstance(monitor, str):

@@ -26,7 +26,7 @@ class SaveBest(Monitor):
         ```
     """
 
-    priority = Priority.OUTPUT
+    priority: float = Priority.OUTPUT
 
     def __init__(self, path: PathLike, monitor: str = "val_loss", mode: Mode = "auto", overwrite: bool = False) -> None:
         super().__init__(monitor, mode)

@@ -53,7 +53,7 @@ class Schedule(Callback):
         ```
     """
 
-    priority = Priority.SETTINGS
+    priority: float = Priority.SETTINGS
 
     def __init__(self, reset_optimizer: bool = False, **settings: Course) -> None:
         if not settings or not isinstance(reset_optimizer, bool):

@@ -23,7 +23,7 @@ class TensorBoard(Callback):
         ```
     """
 
-    priority = Priority.OUTPUT
+    priority: float = Priority.OUTPUT
 
     def __init__(self, log_dir: PathLike) -> None:
         self.log_dir = Path(log_dir)

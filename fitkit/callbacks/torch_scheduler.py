@@ -11,7 +11,7 @@ from fitkit.optim.settings import Settings
 class TorchScheduler(Callback):
     """Builds the scheduler for one fit, and steps it with each update or each epoch."""
 
-    priority = Priority.MONITOR
+    priority: float = Priority.MONITOR
 
     def __init__(self, spec: SchedulerLike, settings: Settings, accumulate: int) -> None:
         self.spec, self.settings, self.accumulate = spec, settings, accumulate

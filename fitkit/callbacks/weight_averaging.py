@@ -28,7 +28,7 @@ class WeightAveraging(Callback):
         ```
     """
 
-    priority = Priority.WEIGHTS
+    priority: float = Priority.WEIGHTS
 
     def __init__(self, decay: float | None = 0.999) -> None:
         self.decay = None if decay is None else number("decay", decay, below=1)
@@ -92,10 +92,10 @@ class WeightAveraging(Callback):
     def _conclude(self) -> None:
         fit = self.model.fit_state
         # After an error inside an epoch the other processes may be gone, or the average not finite.
-        if fit.stop_reason == "interrupted" and fit.dist.size == 1:
+        if fit.stop_reason not in ("error", "diverged") and (fit.stop_reason != "interrupted" or fit.dist.size == 1):
             self._swap_in()
         if self._plain is not None:
-            fit.outcome.weights = "average"
+            fit.outcome.weights = "averaged"
         self._parameters, self._average, self._plain = [], [], None
 
     def _batch_norms(self) -> list[private.BatchNorm]:

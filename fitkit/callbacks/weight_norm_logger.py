@@ -30,7 +30,7 @@ class WeightNormLogger(Callback):
         ```
     """
 
-    priority = Priority.SETTINGS
+    priority: float = Priority.SETTINGS
 
     def __init__(
         self, layers: str | Iterable[str] | None = None, every: int = 1, p: float = 2, grads: bool = False

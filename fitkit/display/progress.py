@@ -25,7 +25,7 @@ def progress_for(verbose: Verbose) -> "Progress | None":
 class Progress(Callback):
     """Shows an opening line, a row for each epoch, a bar where one can be drawn, and a closing line."""
 
-    priority = Priority.OUTPUT
+    priority: float = Priority.OUTPUT
 
     def __init__(self, with_bar: bool) -> None:
         self.with_bar = with_bar

@@ -58,9 +58,8 @@ def _stall(plateau: Plateau) -> str:
 
 
 def _weights(outcome: Outcome, best_epoch: int | None, completed_epochs: int) -> str:
-    return {
-        "last": "the last weights",
-        "best": f"the weights of epoch {best_epoch}, the best",
-        "average": "the averaged weights",
-        "epoch_start": f"the weights from the start of epoch {completed_epochs + 1}",
-    }[outcome.weights]
+    if outcome.weights == "best" and best_epoch:
+        return f"the weights of epoch {best_epoch}, the best"
+    if outcome.weights == "epoch_start":
+        return f"the weights from the start of epoch {completed_epochs + 1}"
+    return f"the {outcome.weights} weights"

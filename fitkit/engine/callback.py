@@ -50,8 +50,8 @@ def read_only(hook: Hook) -> Hook:
 class Callback:
     """The base class of callbacks. Override only the hooks that you need; the others cost nothing.
 
-    Epochs, batches and steps count from 1. What a hook adds to `logs` is recorded in the History. Set
-    `self.model.stop_training = True` to end the fit.
+    Epochs, batches and steps count from 1. What a hook adds to `logs` is recorded in the History, unless
+    the epoch is there already. Set `self.model.stop_training = True` to end the fit.
 
     Attributes:
         model: The `Model` being fitted. `model.fit_state` describes the fit.
@@ -66,7 +66,7 @@ class Callback:
     """
 
     model: "Model" = None  # type: ignore[assignment]  # set before any hook runs
-    priority: int = Priority.DEFAULT
+    priority: float = Priority.DEFAULT
 
     def on_setup(self) -> None:
         """Before anything has changed. Raise an error here to refuse a fit that cannot work."""

@@ -3,14 +3,33 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from numbers import Real
 from typing import TypeAlias
 
-from fitkit._utils.types import StateDict
+from fitkit._utils.types import StateDict, do_nothing
 from fitkit.engine.callback import Callback
 
 Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
+
+
+class Hook:
+    """One hook of one callback. Unless it only reads, the step hears of it before and afterwards."""
+
+    def __init__(self, name: str, callback: Callback, running: list["Hook"], signal: Callable[[], None]) -> None:
+        self.name, self.priority, self._method = name, callback.priority, getattr(callback, name)
+        function = getattr(self._method, "__func__", self._method)
+        self.is_overridden = function is not getattr(Callback, name)
+        self._signal = do_nothing if getattr(function, "read_only_hook", None) is function else signal
+        self._running = running
+
+    def __call__(self, *arguments: object) -> None:
+        self._signal()
+        self._running.append(self)
+        try:
+            self._method(*arguments)
+        finally:
+            self._running.pop()
+            self._signal()  # it may have read the data through `fit_state`, and changed it afterwards
 
 
 class CallbackList:
@@ -18,12 +37,14 @@ class CallbackList:
 
     Attributes:
         by_name: The callbacks in order, under names that find their saved state wherever they stand in the list.
+        running: The hook that is being called, if there is one.
     """
 
     def __init__(self, callbacks: Callbacks, before_user_code: Callable[[], None]) -> None:
         self.before_user_code = before_user_code
         self.by_name: dict[str, Callback] = {}
-        self._hooks: dict[tuple[str, float, float], list[Callable[..., None]]] = {}
+        self._hooks: dict[tuple[str, float, float], list[Hook]] = {}
+        self.running: list[Hook] = []
         seen: Counter[str] = Counter()
         for callback in sorted({id(each): each for each in flatten(callbacks)}.values(), key=_priority):
             kind = type(callback).__name__
@@ -32,12 +53,12 @@ class CallbackList:
             seen[kind] += 1
             self.by_name[f"{kind} #{seen[kind]}"] = callback
 
-    def hooks(self, name: str, first: float = -math.inf, below: float = math.inf) -> list[Callable[..., None]]:
+    def hooks(self, name: str, first: float = -math.inf, below: float = math.inf) -> list[Hook]:
         """The methods that override one hook, of the callbacks in a range of priorities."""
         if (name, first, below) not in self._hooks:
-            methods = [getattr(each, name) for each in self.by_name.values() if first <= each.priority < below]
-            overriding = [each for each in methods if getattr(each, "__func__", None) is not getattr(Callback, name)]
-            self._hooks[name, first, below] = [self._announced(method) for method in overriding]
+            owners = [each for each in self.by_name.values() if first <= each.priority < below]
+            hooks = [Hook(name, each, self.running, self.before_user_code) for each in owners]
+            self._hooks[name, first, below] = [hook for hook in hooks if hook.is_overridden]
         return self._hooks[name, first, below]
 
     def call(self, name: str, *arguments: object, first: float = -math.inf, below: float = math.inf) -> None:
@@ -52,10 +73,6 @@ class CallbackList:
         for name, callback in self.by_name.items():
             if name in state:
                 callback.load_state_dict(state[name])
-
-    def _announced(self, method: Callable[..., None]) -> Callable[..., None]:
-        is_read_only = getattr(method, "read_only_hook", None) is getattr(method, "__func__", method)
-        return method if is_read_only else partial(_call_between, self.before_user_code, method)
 
 
 def flatten(callbacks: object) -> Iterator[Callback]:
@@ -79,9 +96,3 @@ def _priority(callback: Callback) -> float:
             f"fitkit.Priority.DEFAULT; got {priority!r}. If it means something else, rename it."
         )
     return float(priority)
-
-
-def _call_between(signal: Callable[[], None], method: Callable[..., None], *arguments: object) -> None:
-    signal()
-    method(*arguments)
-    signal()  # the hook may have read the data through `fit_state`, and changed it afterwards

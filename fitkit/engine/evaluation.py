@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import do_nothing
 from fitkit.data.batch import Batch
@@ -15,7 +16,6 @@ from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.fit_data import FitData
 from fitkit.data.source import Source
 from fitkit.engine.config import FitConfig
-from fitkit.engine.modes import Modes
 from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.forward import explaining_misfit

@@ -1,19 +1,23 @@
 """What a callback sees of a fit, and what it can ask of it."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
+from fitkit._utils.checks import one_of
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
 from fitkit.data.source import Source
-from fitkit.engine.callback import Callback
+from fitkit.engine.callback import Callback, Priority
 from fitkit.engine.loop import FitLoop
 from fitkit.history import History
 from fitkit.objectives.forward import Result
 from fitkit.objectives.metrics import Metric
 from fitkit.optim.settings import Override
 from fitkit.outcome import Outcome, StopReason
+
+_SAVING_HOOKS = ("on_train_begin", "on_optimizer_step", "on_epoch_end")
 
 
 class FitState:
@@ -34,7 +38,7 @@ class FitState:
     """
 
     def __init__(self, loop: FitLoop) -> None:
-        self._loop = loop
+        self._loop, self._running = loop, loop.callbacks.running
         self.epochs: int = loop.config.epochs
         self.history: History = loop.history
         self.train_data: Source = loop.data.train
@@ -102,15 +106,19 @@ class FitState:
             yield from self.train_data.batches(self._loop.config.steps_per_epoch)
 
     def compute(self, batch: Batch) -> Result:
-        """Run the module on a batch as a step would, with no update. The loss is under `"loss"`."""
+        """The `"loss"` of a batch in the module's present mode. In training mode, BatchNorm's statistics move."""
         return self._loop.setup.compute(batch)
 
     def stop(self, reason: Literal["callback", "early_stopping"] = "callback") -> None:
-        """End the fit after the update under way. A resume does not extend one that ended by early stopping."""
+        """End the fit, as `stop_training` does. A resume does not extend one that ended by early stopping."""
+        one_of("The reason to stop", reason, ("callback", "early_stopping"))
         self._loop.model.stop_training, self.history.stop_reason = True, reason
 
     def override(self, setting: str, by: str) -> Override:
         """Take over a setting for this fit only, in `on_setup`. A second taker is refused, naming the first `by`."""
+        self._check_in_setup("override")
+        if not isinstance(by, str):
+            raise TypeError(f"by names who changes the setting: override({setting!r}, by='MyCallback').set({by!r}).")
         if setting in self._overriders:
             raise ValueError(f"Both {self._overriders[setting]} and {by} would change {setting}. Keep one of them.")
         override = self._loop.setup.settings.override(setting)
@@ -118,28 +126,46 @@ class FitState:
         self.require_on_resume(f"what steers {setting}", by)
         return override
 
-    def add_finalizer(self, function: Callable[[], None]) -> None:
+    def add_finalizer(self, function: Callable[[], object]) -> None:
         """Call `function` however the fit ends, even if it is refused, and before any `on_train_end`.
 
-        This is the place to put the final weights in, or to undo what `on_setup` did.
+        This is the place to put the final weights in, or to undo `on_setup`. They run in the order added.
         """
+        if not callable(function):
+            raise TypeError(f"add_finalizer takes a function of no arguments, got {function!r}.")
         self._loop.finalizers.append(function)
 
     def claim_file(self, path: PathLike, by: str, overwrite: bool = False) -> None:
         """Say in `on_setup` that you will write a file. The fit is refused if that would replace an earlier run's."""
+        self._check_in_setup("claim_file")
         self._loop.serializer.files.claim(path, by, overwrite)
 
     def require_on_resume(self, name: str, value: object) -> None:
         """Say in `on_setup` that a checkpoint of this fit may only be resumed with the same value."""
+        self._check_in_setup("require_on_resume")
         self._loop.serializer.identity[name] = value
 
     def state_dict(self, path: PathLike | None = None) -> StateDict:
-        """The whole fit, for `torch.save`. All processes must call this together.
+        """The whole fit, for `torch.save`. As in torch, its tensors are live. All processes must call this together.
 
         With the `path` where it will be stored, the checkpoint and the fit's other files can move together.
         """
+        if not any(hook.name in _SAVING_HOOKS and hook.priority >= Priority.CHECKPOINT for hook in self._running):
+            raise ValueError(
+                f"A fit can go on exactly only if it is saved in {', '.join(_SAVING_HOOKS)}, after the other "
+                "callbacks. Call state_dict there, and give the callback priority = fitkit.Priority.CHECKPOINT."
+            )
         return self._loop.serializer.state_dict(path)
 
     def resume(self, state: StateDict, path: PathLike | None = None) -> None:
-        """Ask in `on_setup` to go on from a `state_dict`, read from `path`. One from another run is refused."""
-        self._loop.serializer.request(state, path)
+        """Ask in `on_setup` to go on from a `state_dict`, or one just read from `path`. Another run's is refused."""
+        self._check_in_setup("resume")
+        if not isinstance(state, dict):
+            raise TypeError(f"resume takes a state_dict, as in resume(torch.load(path), path); got {state!r:.80}.")
+        self._loop.serializer.request(state if path else copy.deepcopy(state), path)  # the fit writes to its tensors
+
+    def _check_in_setup(self, method: str) -> None:
+        if (hooks := [hook.name for hook in self._running]) != ["on_setup"]:
+            raise ValueError(
+                f"fit_state.{method} must be called in on_setup, not in {hooks[0] if hooks else 'a step'}."
+            )

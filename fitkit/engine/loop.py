@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState, derive_seed
 from fitkit._utils.types import Stateful
 from fitkit.data.batch import Batch
@@ -19,7 +20,6 @@ from fitkit.engine.callback_list import CallbackList, Callbacks
 from fitkit.engine.config import FitConfig
 from fitkit.engine.divergence import FiniteGuard
 from fitkit.engine.epochs import EpochIterator
-from fitkit.engine.modes import Modes
 from fitkit.engine.position import EpochLogs, Position
 from fitkit.engine.serializer import FitSerializer, identity
 from fitkit.engine.setup import TrainSetup
@@ -67,7 +67,7 @@ class FitLoop:
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code)
         self.guard = FiniteGuard(setup.module)
-        self.finalizers: list[Callable[[], None]] = []
+        self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
@@ -113,8 +113,9 @@ class FitLoop:
         if self.serializer.is_resumed:
             self.serializer.load()
             # More epochs extend a fit, unless it has stopped early.
-            model.stop_training = history.stop_reason == "early_stopping"
-            history.stop_reason = history.stop_reason if model.stop_training else None
+            history.stop_reason = "early_stopping" if history.stop_reason == "early_stopping" else None
+            model.stop_training |= history.stop_reason is not None
+        self._agree_on_stopping()
 
     def _run_epoch(self, epoch: int) -> None:
         self.model.epoch = self.position.epoch = epoch
@@ -233,8 +234,9 @@ class FitLoop:
 
     def _agree_on_stopping(self) -> bool:
         """Whether to stop, which all processes do if one wants to."""
-        if self.dist.size > 1:
-            self.model.stop_training = bool(self.dist.sum(self.model.stop_training))
+        if self.dist.size > 1 and self.dist.sum(self.model.stop_training):
+            is_early = "early_stopping" in self.dist.gather(self.history.stop_reason)
+            self.model.stop_training, self.history.stop_reason = True, "early_stopping" if is_early else "callback"
         return self.model.stop_training
 
     def _seed_for_rank(self) -> int | None:
@@ -245,7 +247,7 @@ class FitLoop:
         return derive_seed(seed, 0, self.dist.rank)
 
 
-def _call_each(functions: list[Callable[[], None]]) -> None:
+def _call_each(functions: list[Callable[[], object]]) -> None:
     """Call all of them in order, even if one fails."""
     with ExitStack() as stack:
         for function in reversed(functions):

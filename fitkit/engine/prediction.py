@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, count_rows, leaves, map_tensors
 from fitkit.data.predictions import Predictions, as_one, by_row, joined
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Compute, InferencePass, results_of
-from fitkit.engine.modes import Modes
 from fitkit.engine.setup import TrainOptions
 
 MOST_BATCHES = 256

@@ -238,6 +238,8 @@ class Settings:
         return placed | dict.fromkeys(self.exempt & placed.keys(), 0.0) if name == "weight_decay" else placed
 
     def _set_for_now(self, name: str, value: float) -> bool:
+        if name not in self._before_fit:
+            raise ValueError(f"This override's fit is over. To change {name} for good, use model.set({name}=...).")
         if TABLE[name].keeps_ratios and TABLE[name].largest(self) == value:
             return False
         before, values = self._read(name), self._plan(name, value)
