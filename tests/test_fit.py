@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import Interrupt, assert_same_weights, classes, fit, model, network, python, weights
+from support import Interrupt, assert_same_weights, classes, fit, model, network, python, weights, with_forward
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -190,6 +190,11 @@ def test_lazy_layers_train():
     fitted = model(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3)), lr=0.05)
     history = fit(fitted, DATA, DATA, 10, [fitkit.EarlyStopping(), fitkit.WeightNormLogger()])
     assert history["loss"][-1] < history["loss"][0] / 2
+
+
+def test_a_lazy_layer_that_is_never_called_does_no_harm(shortcuts):
+    net = with_forward(lambda self, x: self.b(x), a=nn.LazyLinear(4))
+    assert fit(model(net), DATA, DATA, 3).stop_reason == "completed" and shortcuts["fused updates"]
 
 
 def test_a_fitted_model_pickles_and_copies():

@@ -435,3 +435,110 @@ def test_data_that_lies_in_the_modules_own_memory_follows_each_update(form, shor
     by_hand(net, optim.SGD(net.parameters(), 0.5, weight_decay=0.1), FreshBatches(net.table.detach(), y), 2)
     assert_same_weights(ours, net)
     assert shortcuts["replayed steps"]
+
+
+def test_batch_norm_statistics_that_are_parameters_move_once_in_a_step(shortcuts):
+    net = network(batch_norm=True)
+    for name in ("running_mean", "running_var"):
+        setattr(net[1], name, nn.Parameter(getattr(net[1], name), requires_grad=False))
+    assert_like_the_loop(net)
+    assert shortcuts["replayed steps"] and shortcuts["passed checks"]
+
+
+def test_a_convolutions_output_may_be_broadcast_to_five_axes(shortcuts):
+    forward = lambda self, x: self.b((self.a(x) * self.gates).view(2, len(x), -1).sum(0))  # noqa: E731
+    members = {
+        "a": nn.Conv2d(1, 2, 3, padding=1),
+        "b": nn.Linear(72, 3),
+        "gates": nn.Parameter(torch.rand(2, 1, 1, 1, 1)),
+    }
+    assert_like_the_loop(with_forward(forward, **members), (PICTURES, y))
+    assert shortcuts["replayed steps"]
+
+
+BY_BATCH_SIZE = {
+    "the user's size": lambda self, x: self.b(x * 2 if len(x) == 8 else x),
+    "the last batch": lambda self, x: self.b(x * 2 if len(x) < 4 else x),
+    "a rare column": lambda self, x: self.b(x + (x[:, :1] > 40) / x.shape[0]),
+}
+
+
+@pytest.mark.parametrize("forward", BY_BATCH_SIZE.values(), ids=BY_BATCH_SIZE)
+def test_batches_are_not_merged_if_forward_depends_on_their_size(forward, shortcuts):
+    net, x = with_forward(forward), torch.randn(803, 5).index_fill_(0, torch.tensor([5]), 50)
+    torch.testing.assert_close(model(net).predict(x, batch_size=8), torch.cat([net(part) for part in x.split(8)]))
+    assert shortcuts["replayed evaluations"] > 90
+
+
+def transposed(tensor):
+    return tensor.T.contiguous().T
+
+
+def move_between_groups(fitted, patch):
+    first, second = fitted.optimizer.param_groups
+    second["params"].insert(0, first["params"].pop())
+
+
+def state_of(fitted):
+    return fitted.optimizer.state[fitted.module.b.weight]
+
+
+def scaled_loss(output, target):
+    return F.cross_entropy(output, target) * scaled_loss.weight
+
+
+def twice(method):
+    return lambda *arguments: (method(*arguments), method(*arguments))[0]
+
+
+LATE_EDITS = {
+    "gradient's layout": lambda m, patch: setattr(m.module.b.weight, "grad", transposed(m.module.b.weight.grad)),
+    "state's layout": lambda m, patch: setattr(state_of(m)["exp_avg"], "data", transposed(state_of(m)["exp_avg"])),
+    "step count's memory": lambda m, patch: setattr(state_of(m)["step"], "data", torch.zeros(())),
+    "group": move_between_groups,
+    "optimizer's class": lambda m, patch: patch.setattr(optim.Adam, "step", twice(optim.Adam.step)),
+    "function's attribute": lambda m, patch: patch.setattr(scaled_loss, "weight", -1.0),
+    "parameter's attribute": lambda m, patch: setattr(m.module.b.bias, "factor", 3.0),
+    "tensor's method": lambda m, patch: patch.setattr(torch.Tensor, "tanh", lambda self: self * 2),
+    "data set's class": lambda m, patch: patch.setattr(
+        TensorDataset, "__getitem__", lambda self, row: (-X[row], y[row])
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("edit", LATE_EDITS)
+def test_an_edit_in_an_unusual_place_takes_effect(edit, monkeypatch, shortcuts):
+    def train(fast):
+        torch.manual_seed(0)
+        net = with_forward(lambda self, x: self.b(self.a(x).tanh()) * self.b.bias.factor * self.factor, factor=1.0)
+        net.b.bias.factor = scaled_loss.weight = 1.0
+        make = lambda p: optim.Adam([{"params": p[:2], "lr": 0.0}, {"params": p[2:]}], 0.02)  # noqa: E731
+        fitted, fired = model(net, make, scaled_loss, accumulate=2, fast=fast), []
+        with monkeypatch.context() as patch:
+            late = lambda batch, logs: (fitted.epoch, batch) == (3, 3) and fired.append(LATE_EDITS[edit](fitted, patch))  # noqa: E731
+            fit(fitted, TensorDataset(X, y), None, 4, LambdaCallback(on_train_batch_end=late), batch_size=8)
+        assert fired
+        return fitted
+
+    assert_same_weights(train(True), train(False))
+    assert shortcuts["replayed steps"] and shortcuts["fused updates"] and not shortcuts["failed checks"]
+
+
+def test_a_gradient_may_turn_sparse(shortcuts):
+    def forward(self, ids):
+        return self.a(ids).mean(1) + (self.a.weight.sum() / 100 if len(ids) == 8 else 0)
+
+    net = with_forward(forward, a=nn.Embedding(9, 3, sparse=True))
+    assert_like_the_loop(net, (torch.randint(9, (92, 4)), y[:92]))
+    assert shortcuts["fused updates"]
+
+
+def test_a_cache_that_goes_by_a_parameters_version_sees_each_update(shortcuts):
+    def forward(self, x):
+        if self.version != self.b.weight._version:
+            self.version, self.norm = self.b.weight._version, self.b.weight.norm().item()
+        return self.b(x) / self.norm
+
+    assert_like_the_loop(with_forward(forward, version=None))
+    assert shortcuts["fused updates"]

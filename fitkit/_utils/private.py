@@ -29,6 +29,7 @@ SOFTMAX_BINDINGS: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys([_softmax.default, _softmax.out], torch._log_softmax),
     **dict.fromkeys([_softmax_backward.default, _softmax_backward.out], torch._log_softmax_backward_data),
 }
+LAYING_OUT = {getattr(torch.ops.aten, name).default for name in ("view", "_unsafe_view", "clone")}
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # where a DispatchMode sees the operators
 set_grad_enabled = torch._C._set_grad_enabled
 
@@ -60,12 +61,13 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator declares that it changes in place."""
-    if not hasattr(operator, "_schema") or not operator._schema.is_mutable:
+    """The arguments that an operator changes in place."""
+    if not hasattr(operator, "_schema") or not (operator._schema.is_mutable or "batch_norm" in operator.__name__):
         return []
-    named = named_arguments(operator, args, kwargs)
-    formals = operator._schema.arguments
-    return [named.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+    named, formals = named_arguments(operator, args, kwargs), operator._schema.arguments
+    declared = [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
+    undeclared = ["running_mean", "running_var"] if named.get("training", True) else []
+    return [named.get(name) for name in (*declared, *undeclared)]
 
 
 def storage_id(tensor: Tensor) -> int:

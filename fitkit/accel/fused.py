@@ -1,10 +1,12 @@
 """Calling torch's fused Adam, AdamW and SGD kernels on the optimizer's own state, without its Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fitkit._utils import private
@@ -57,14 +59,25 @@ class FusedUpdate:
     def __init__(self, optimizer: Optimizer, watch: UserCodeWatch, allowed: bool) -> None:
         self.optimizer, self.watch = optimizer, watch
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
-        self._is_torchs_class = type(optimizer) in vars(torch.optim).values() and not is_patch(type(optimizer).step)
+        self._is_torchs_class = type(optimizer) in vars(torch.optim).values()
         self._is_torchs_own = False
-        self._checked_at: int | None = None
+        self._hooks_checked_at: int | None = None
+        self._kernels_checked_at: int | None = None
         self._parameters: list[nn.Parameter] = []
-        self._held: list[object] = []  # so that no other object can take one of their ids
+        self._count_updates = partial(_count_updates, self._parameters)
+        self._kernels: list[tuple[Kernel, list[nn.Parameter]]] | None = None
+        self._prepared_for: list[object] | None = None  # which gradients are absent or sparse, and which momenta
         self._prepared_as: list[object] = []
-        self._kernels: list[tuple[Kernel, list[nn.Parameter]]] = []
-        self._prepared_for: list[bool] | None = None  # which gradients and momenta are absent
+        self._held: list[object] = []  # so that no other object can take one of their ids
+
+    def is_torchs_own(self) -> bool:
+        """Whether a step runs nothing but torch's code. This is found anew after the user's code has run."""
+        if self._is_torchs_class and self._hooks_checked_at != self.watch.runs:
+            self._hooks_checked_at, optimizer = self.watch.runs, self.optimizer
+            self._parameters[:] = held_by(optimizer)
+            has_hooks = any(map(private.has_tensor_hooks, self._parameters)) or private.is_step_observed(optimizer)
+            self._is_torchs_own = not (has_hooks or is_patch(type(optimizer).step))
+        return self._is_torchs_own
 
     def zero_grad(self) -> bool:
         """Clear the gradients, or return False where `optimizer.zero_grad` has to."""
@@ -78,11 +91,14 @@ class FusedUpdate:
         """Update the parameters, or return False where `optimizer.step` has to."""
         if not (self.allowed and self.is_torchs_own()):
             return False
-        which = [parameter.grad is None for parameter in self._parameters]
+        which: list[object] = [(gradient := p.grad) is not None and gradient.layout for p in self._parameters]
         if type(self.optimizer) is SGD:
             which += [not group["momentum"] for group in self.optimizer.param_groups]
-        if which != self._prepared_for and not self._prepare(which):
+        if which != self._prepared_for or self._has_changed():
+            self._prepare(which)
+        if self._kernels is None:
             return False
+        self.watch.undo_before_user_code(self._count_updates)
         private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
         try:
             for kernel, parameters in self._kernels:
@@ -91,44 +107,48 @@ class FusedUpdate:
             private.set_grad_enabled(True)
         return True
 
-    def is_torchs_own(self) -> bool:
-        """Whether a step runs nothing but torch's code. This is found anew after the user's code has run."""
-        if self._is_torchs_class and self._checked_at != self.watch.runs:
-            self._checked_at = self.watch.runs
-            self._parameters = held_by(self.optimizer)
-            has_hooks = any(map(private.has_tensor_hooks, self._parameters))
-            self._is_torchs_own = not (has_hooks or private.is_step_observed(self.optimizer))
-            if self.allowed and self._fingerprint(self._parts()) != self._prepared_as:
-                self._prepared_for = None
-        return self._is_torchs_own
+    def _has_changed(self) -> bool:
+        if self._kernels_checked_at == self.watch.runs:
+            return False
+        self._kernels_checked_at = self.watch.runs
+        return self._fingerprint(self._parts()) != self._prepared_as
 
-    def _prepare(self, which: list[bool]) -> bool:
-        self._kernels, self._prepared_for = [], None
-        for group in self.optimizer.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if not parameters:
-                continue
-            if group["differentiable"] or group["foreach"] is not None or not _are_fusable(parameters):
-                self.allowed = False
-                return False
-            states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
-            kernel = (_sgd if type(self.optimizer) is SGD else _adam)(self.optimizer, group, parameters, states)
-            if kernel is None:  # the optimizer has yet to make its state
-                return False
-            self._kernels.append((kernel, parameters))
-        self._prepared_for, self._held = which, self._parts()
+    def _prepare(self, which: list[object]) -> None:
+        self._kernels = self._prepared_for = None
+        groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.optimizer.param_groups]
+        groups = [(group, parameters) for group, parameters in groups if parameters]
+        if all(not group["differentiable"] and group["foreach"] is None and _are_fusable(p) for group, p in groups):
+            kernels, make = [], _sgd if type(self.optimizer) is SGD else _adam
+            for group, parameters in groups:
+                states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
+                if (kernel := make(self.optimizer, group, parameters, states)) is None:
+                    return  # the optimizer has yet to make its state, so the next step tries again
+                kernels.append((kernel, parameters))
+            self._kernels = kernels
+        self._prepared_for, self._kernels_checked_at, self._held = which, self.watch.runs, self._parts()
         self._prepared_as = self._fingerprint(self._held)
-        return True
 
     def _fingerprint(self, parts: list[object]) -> list[object]:
-        options = [group.get(name) for group in self.optimizer.param_groups for name in _FIXED_OPTIONS]
-        layouts = [(p.data_ptr(), p.stride(), p.dtype) for _, parameters in self._kernels for p in parameters]
-        return [*map(id, parts), *layouts, *options]
+        groups = self.optimizer.param_groups
+        options = [(len(group["params"]), *map(group.get, _FIXED_OPTIONS)) for group in groups]
+        tensors = _strided(parts)
+        gradients = _strided([parameter.grad for parameter in self._parameters])
+        memory = [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(Tensor.stride, gradients)]
+        return [*map(id, parts), *options, *memory]
 
     def _parts(self) -> list[object]:
-        """The objects that the kernels hold, any of which a callback might replace."""
+        """The objects that the kernels hold, any of which the user's code might replace."""
         states = [value for state in self.optimizer.state.values() for value in state.values()]
         return [*self.optimizer.param_groups, *self._parameters, *states]
+
+
+def _strided(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided]
+
+
+def _count_updates(parameters: list[nn.Parameter]) -> None:
+    """The kernels do not raise a parameter's version, by which the user's code may tell that it has changed."""
+    increment_version([parameter for parameter in parameters if parameter.requires_grad])
 
 
 def _are_fusable(parameters: list[Any]) -> bool:

@@ -109,7 +109,7 @@ def is_dense_tensor(value: object) -> bool:
 
 def _is_data(value: object) -> bool:
     if isinstance(value, Tensor):
-        return is_dense_tensor(value) and not value.requires_grad
+        return is_dense_tensor(value) and not value.requires_grad and not vars(value)
     return isinstance(value, CONSTANTS)
 
 

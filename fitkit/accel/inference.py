@@ -53,8 +53,8 @@ class FastPass(Generic[T]):
                 return plain.run(source, self._run)
 
     def _with_merged_batches(self, arrays: ReadAhead, forward: Callable[[Any], Any]) -> Source | None:
-        if self._merged_for != (arrays, self.cache.version):
-            factor = merge_factor(arrays.plain, forward, self.plain.modes.module)
+        if self.cache.code and self._merged_for != (arrays, self.cache.version):
+            factor = merge_factor(arrays.plain, forward, self.cache.code)
             self._merged = arrays.merged(factor) if factor > 1 else None
             self._merged_for = arrays, self.cache.version
         return self._merged

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
+from fitkit.accel.purity import is_patch
 from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, batch_sizes
@@ -26,6 +27,7 @@ _SAMPLERS = (
     torch_data.SubsetRandomSampler,
     torch_data.WeightedRandomSampler,
 )
+_FETCHING = [(kind, name) for kind in (TensorDataset, Subset) for name in ("__getitem__", "__getitems__")]
 
 
 class UnwrappedLoader(Watched):
@@ -154,7 +156,7 @@ def _tensors_of(dataset: object) -> tuple[Tensor, ...] | None:
     """The tensors behind a TensorDataset or subsets of one, if they are nothing but data."""
     while type(dataset) is Subset and isinstance(dataset.indices, list | tuple | range | Tensor | np.ndarray):
         dataset = dataset.dataset
-    if type(dataset) is not TensorDataset:
+    if type(dataset) is not TensorDataset or any(is_patch(getattr(*method, None)) for method in _FETCHING):
         return None
     tensors = tuple(dataset.tensors)
     is_data = all(isinstance(t, Tensor) and t.layout == torch.strided and not is_trainable(t) for t in tensors)

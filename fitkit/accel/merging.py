@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fitkit._utils import private
 from fitkit._utils.rng import RNGState
+from fitkit.accel.purity import PureCode
 from fitkit.accel.recorder import depends_on_values
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
@@ -17,6 +18,7 @@ from fitkit.data.batch import leaves
 CPU_BYTES = 4 << 20
 DEVICE_BYTES = 128 << 20
 PRIMES = (11, 13, 17, 19, 23)
+_SIZES = ("size", "shape", "stride", "N")  # the arguments through which an operator is told the number of rows
 
 
 class Unmergeable(Exception):
@@ -58,13 +60,28 @@ class _Probe(private.DispatchMode):
         return isinstance(value, Tensor) and value.numel() > 0 and value.numel() % self.rows == 0
 
 
-def merge_factor(source: ArraySource, forward: Callable[[Any], Any], module: nn.Module) -> int:
+class _Outline(private.DispatchMode):
+    """Notes what a forward pass computes, leaving out how it lays out its tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[object] = []
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator not in private.LAYING_OUT:
+            named = private.named_arguments(operator, args, kwargs)
+            options = leaves([value for name, value in named.items() if name not in _SIZES])
+            self.steps.append((operator, [option for option in options if not isinstance(option, Tensor)]))
+        return operator(*args, **kwargs)
+
+
+def merge_factor(source: ArraySource, forward: Callable[[Any], Any], code: PureCode) -> int:
     """How many batches may go as one. `forward` must be pure, since it is tried on a few rows, alone and merged."""
     if len(source.sizes) < 2 or source.dist.size > 1:
         return 1
     table, size = source.table, source.sizes[0]
     room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
-    shapes = [*table.shapes().values(), *(parameter.shape for parameter in module.parameters())]
+    shapes = [*table.shapes().values(), *(parameter.shape for parameter in code.layers[0].parameters())]
     rows = next((prime for prime in PRIMES if all(length % prime for shape in shapes for length in shape)), 0)
     if not rows or 2 * max(size, rows) * table.row_bytes > room:
         return 1
@@ -79,9 +96,20 @@ def merge_factor(source: ArraySource, forward: Callable[[Any], Any], module: nn.
             stride = max(2, math.ceil(factor * size / rows))  # each `stride`th row is then one of the few
             in_company = leaves(forward(_sample(source, rows * stride)))
             is_alike = all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
+            if is_alike and code.has_user_code:
+                # It may branch on `len(x)` or compute with it, which the values of a few rows need not show.
+                outlines = [_outline(forward, _sample(source, count)) for count in {*source.sizes, factor * size}]
+                is_alike = all(outline == outlines[0] for outline in outlines)
     except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
         return 1  # it may insist on its batch size, or the real pass will explain what is wrong
     return factor if is_alike else 1
+
+
+def _outline(forward: Callable[[Any], Any], x: object) -> list[object]:
+    outline = _Outline()
+    with outline:
+        forward(x)
+    return outline.steps
 
 
 def _sample(source: ArraySource, count: int) -> Any:

@@ -37,6 +37,7 @@ _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT
 _HARMLESS_DUNDERS = ("__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__annotate_func__")
 # What nn.Module calls on the way to `forward`, and what torch's layers read from the layers inside them.
 _ALWAYS_REACHED = ("forward", *private.CALL_PATH, "weight", "bias")
+_TENSOR_METHODS = vars(Tensor)
 
 
 class Impure(Exception):
@@ -50,6 +51,7 @@ class PureCode:
     guards: Guards
     layers: list[nn.Module]
     attributes: set[str]  # the names that the user's code loads
+    has_user_code: bool  # False for torch's own layers and losses alone
 
     def has_layer(self, *kinds: type[nn.Module]) -> bool:
         return any(isinstance(layer, kinds) for layer in self.layers)
@@ -85,7 +87,7 @@ def inspect_code(
     for table in (*private.GLOBAL_HOOKS, *tables):
         inspector.guards.watch_items(table)
     inspector.guards.remember()
-    return PureCode(inspector.guards, inspector.layers, inspector.attributes)
+    return PureCode(inspector.guards, inspector.layers, inspector.attributes, inspector.has_user_code)
 
 
 class _Inspector:
@@ -95,6 +97,7 @@ class _Inspector:
         self.layers = [*module.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
         self.guards = Guards()
         self.attributes: set[str] = set()
+        self.has_user_code = False
         self._trained = None if trained is None else set(map(id, trained))
         self._visited: set[object] = set(map(id, self.layers))
 
@@ -157,6 +160,7 @@ class _Inspector:
             _require(is_dense_tensor(value))
             _require(not value.requires_grad or self._trained is None or id(value) in self._trained)
             self.guards.watch_tensor(value)
+            self._own_attributes(value)
         elif type(value) is tuple:
             for item in value:
                 self._value(item)
@@ -185,7 +189,9 @@ class _Inspector:
         code = function.__code__
         stores, global_names, attributes = _read(code)
         _require(not stores)
+        self.has_user_code = True
         self.guards.watch_function(function)
+        self._own_attributes(function)
         self.guards.watch_items(keyword_defaults := function.__kwdefaults__ or {})
         self._value((*(function.__defaults__ or ()), *keyword_defaults.values()))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -198,11 +204,20 @@ class _Inspector:
         for name in attributes - self.attributes:
             self._attribute(name)
 
+    def _own_attributes(self, owner: Tensor | FunctionType) -> None:
+        """Attributes can be hung on tensors and functions too."""
+        if (attributes := vars(owner)) and self._is_new(id(attributes)):
+            self.guards.watch_items(attributes)
+            self._value(tuple(attributes.values()))
+
     def _attribute(self, name: str) -> None:
         """Whose attribute it is cannot be told from the bytecode, so it must be safe on every owner."""
         _require(name not in _ESCAPES)
         self.attributes.add(name)
         self._torch_function(name)
+        self.guards.watch_entry(_TENSOR_METHODS, name)
+        if is_patch(_TENSOR_METHODS.get(name)):
+            self._value(_TENSOR_METHODS[name])
         is_known = name in _operation_names() or name == "forward"
         for layer in self.layers:
             is_known |= any(name in table for table in private.members(layer))

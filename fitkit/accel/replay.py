@@ -47,7 +47,7 @@ class Replay:
         written = recording.written()
         self._written_inputs = [value in written for value in recording.inputs]
         written_memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
-        # Every buffer, since BatchNorm's operator does not declare that it writes to its statistics.
+        # Every buffer too, in case an operator writes to one without declaring it.
         self._state = [
             t.detach() for t in fixed if type(t) is not nn.Parameter or private.storage_id(t) in written_memory
         ]

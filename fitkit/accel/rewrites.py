@@ -86,7 +86,9 @@ class Rewrites(TorchFunctionMode):
         """
         if not isinstance(value, Tensor) or value.ndim < 2 or value in self._relaid:
             return True
-        return value.stride() == tuple(value.shape[axis + 1 :].numel() for axis in range(value.ndim))
+        return value.ndim <= 4 and value.stride() == tuple(
+            value.shape[axis + 1 :].numel() for axis in range(value.ndim)
+        )
 
     def _can_mask(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
         is_plain = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.numel() > 0

@@ -14,7 +14,7 @@ class UserCodeWatch:
         self._undo: dict[Callable[[], None], None] = {}
 
     def undo_before_user_code(self, undo: Callable[[], None]) -> None:
-        """Call `undo` once, before the user's code can see what a shortcut has left in place."""
+        """Call `undo` once, before the user's code can see what a shortcut has left behind."""
         self._undo[undo] = None
 
     def before_user_code(self) -> None:
