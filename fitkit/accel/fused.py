@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class FusedUpdate:
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] | None = None
         self._prepared_for: list[object] | None = None  # which gradients are absent or sparse, and which momenta
         self._prepared_as: list[object] = []
+        self._aliases: list[tuple[Tensor, Tensor]] = []
         self._held: list[object] = []  # so that no other object can take one of their ids
 
     def is_torchs_own(self) -> bool:
@@ -111,7 +113,8 @@ class FusedUpdate:
         if self._kernels_checked_at == self.watch.runs:
             return False
         self._kernels_checked_at = self.watch.runs
-        return self._fingerprint(self._parts()) != self._prepared_as
+        is_same = self._fingerprint(self._parts()) == self._prepared_as
+        return not (is_same and all(starmap(Tensor.is_set_to, self._aliases)))  # `.data` may have been assigned
 
     def _prepare(self, which: list[object]) -> None:
         self._kernels = self._prepared_for = None
@@ -127,14 +130,13 @@ class FusedUpdate:
             self._kernels = kernels
         self._prepared_for, self._kernels_checked_at, self._held = which, self.watch.runs, self._parts()
         self._prepared_as = self._fingerprint(self._held)
+        self._aliases = [(tensor, tensor.detach()) for tensor in _strided(self._held)]
 
     def _fingerprint(self, parts: list[object]) -> list[object]:
         groups = self.optimizer.param_groups
         options = [(len(group["params"]), *map(group.get, _FIXED_OPTIONS)) for group in groups]
-        tensors = _strided(parts)
         gradients = _strided([parameter.grad for parameter in self._parameters])
-        memory = [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(Tensor.stride, gradients)]
-        return [*map(id, parts), *options, *memory]
+        return [*map(id, parts), *options, *map(Tensor.stride, gradients)]
 
     def _parts(self) -> list[object]:
         """The objects that the kernels hold, any of which the user's code might replace."""

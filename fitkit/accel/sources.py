@@ -14,11 +14,9 @@ from fitkit.accel.guards import is_dense_tensor
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, cut, part_of
 from fitkit.data.batch import Batch
-from fitkit.data.columns import Column, Rows, is_trainable
+from fitkit.data.columns import SMALL_BYTES, Column, Rows, is_trainable
 from fitkit.data.source import Source
 from fitkit.data.table import Table
-
-SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
 
 
 class FastSource(Source):

@@ -14,6 +14,7 @@ from fitkit._utils import private
 from fitkit._utils.names import abridged
 
 SCAN_BYTES = 8 << 20
+SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
 
 
 Rows: TypeAlias = Tensor | slice

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fitkit._utils.layers import first_width
 from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, target_of
-from fitkit.data.columns import Column, in_known_order, is_pandas, numbers_of
+from fitkit.data.columns import SMALL_BYTES, Column, in_known_order, is_pandas, numbers_of
 
 NO_TARGETS = (
     "The loss needs targets, but the data has inputs only. Pair them in one tuple: "
@@ -49,7 +49,11 @@ class InputSchema:
         if self.check_finite:
             for name, column in columns.items():
                 column.check_finite(name, self.feature_names.get(name) if is_pandas(raw[name]) else None, rows)
-        return columns
+        # A frame is stored column by column, from which rows are slow to gather.
+        frames = [
+            name for name in raw if is_pandas(raw[name]) and len(columns[name]) * columns[name].row_bytes <= SMALL_BYTES
+        ]
+        return columns | {name: columns[name].converted(torch.device("cpu")) for name in frames}
 
     def batch(self, raw: Any, *, copy: bool) -> Batch:
         """One batch of a loader or a list, converted."""

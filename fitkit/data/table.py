@@ -11,7 +11,7 @@ from fitkit.data.schema import InputSchema
 
 
 class Table:
-    """The arrays of one data set. They are read where they lie, so an edit in place shows in the next batch.
+    """The arrays of one data set. Tensors and NumPy arrays are read where they lie, so edits to them show.
 
     Args:
         data: The arrays.
