@@ -252,6 +252,7 @@ class World:
             for edit in rng.sample(sorted(edits), rng.randint(1, 3)):
                 for visit in rng.sample(visits, 3):
                     self.plan.setdefault(place, {}).setdefault(visit, []).append(edit)
+        self.l1 = rng.choice([0, 0, 0.01]) if self.dtype is torch.float64 else 0  # a weight near 0 may round either way
         self.description = (
             f"{self.net}\n{self.optimizer}\n{loss}, {self.form}, accumulate={self.accumulate}\n{self.plan}"
         )
@@ -267,7 +268,7 @@ class World:
             self.reach("augment")
             return batch
 
-        options = {"accumulate": self.accumulate, "clip_grad_norm": self.clip}
+        options = {"accumulate": self.accumulate, "clip_grad_norm": self.clip, "l1": self.l1}
         model = fitkit.Model(self.net, "cpu")
         model.compile(self.optimizer, self.loss, augment=augment if "augment" in self.plan else None, **options)
         hooks = {hook: lambda *_, hook=hook: self.reach(hook) for hook in self.plan if hook.startswith("on_")}
@@ -303,6 +304,8 @@ class World:
                 loss = self.plain_loss(self.net(x), y)
                 (loss * (len(y) / sum(len(target) for _, target in window))).backward()
                 if place == len(window):
+                    if self.l1:
+                        (self.l1 * sum(p.abs().sum() for p in self.net.parameters() if p.ndim > 1)).backward()
                     if self.clip:
                         nn.utils.clip_grad_norm_(self.net.parameters(), self.clip)
                     self.optimizer.step()

@@ -542,3 +542,15 @@ def test_a_cache_that_goes_by_a_parameters_version_sees_each_update(shortcuts):
 
     assert_like_the_loop(with_forward(forward, version=None))
     assert shortcuts["fused updates"]
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", nn.CrossEntropyLoss(reduction="sum")])
+def test_the_penalty_counts_once_in_an_update_that_is_only_partly_replayed(loss, shortcuts):
+    def train(fast):
+        fitted = model(network(), "sgd", loss, lr=0.02, l1=0.1, accumulate=3, fast=fast)
+        hook = lambda batch, logs: batch == 8 and fitted.module.register_forward_hook(lambda *_: None)  # noqa: E731
+        fit(fitted, DATA, None, 1, LambdaCallback(on_train_batch_end=hook), batch_size=8, seed=0)
+        return fitted
+
+    assert_same_weights(train(True), train(False))
+    assert shortcuts["replayed steps"]

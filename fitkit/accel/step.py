@@ -98,6 +98,8 @@ class FastStep:
                 parameter.grad = total
             else:
                 parameter.grad = gradient * micro.share if total is None else total.add_(gradient * micro.share)
+        if micro.is_last and (penalty := self.plain.penalty()) is not None and penalty.requires_grad:
+            penalty.backward()
         return result
 
     def _with_the_same_masks(self, recompute: Callable[[], Result]) -> Result:
@@ -113,9 +115,7 @@ class FastStep:
 # These are functions, not methods, so that no reference cycle keeps a finished fit's memory.
 def _inspect(plain: TrainStep, parameters: list[nn.Parameter]) -> PureCode | None:
     setup = plain.setup
-    # A replay holds the whole penalty, which would count several times where shares do not add up to one.
-    is_summed = setup.options.accumulate > 1 and setup.objective.is_summed
-    if is_summed or plain.scaler or plain.parallel or setup.options.torch_compile:
+    if plain.scaler or plain.parallel or setup.options.torch_compile:
         return None
     parameters[:] = plain.parameters()
     return inspect_loss(setup, parameters)
@@ -126,7 +126,8 @@ def _fresh_gradients(
 ) -> tuple[Result, list[Tensor | None]]:
     for parameter in parameters:
         parameter.grad = None
-    return plain.backward(MicroBatch(batch)), [parameter.grad for parameter in parameters]
+    micro = MicroBatch(batch, is_last=plain.setup.options.accumulate == 1)  # a share of an update has no penalty
+    return plain.backward(micro), [parameter.grad for parameter in parameters]
 
 
 def _copy_static_gradients(parameters: list[nn.Parameter]) -> None:

@@ -67,10 +67,8 @@ class TrainSetup:
     options: TrainOptions
 
     def __post_init__(self) -> None:
-        options = self.options
-        if self.optimizers.needs_closure and (
-            options.accumulate > 1 or options.clip_grad_norm or self.optimizers.scaler
-        ):
+        options, optimizers = self.options, self.optimizers
+        if optimizers.needs_closure and (options.accumulate > 1 or options.clip_grad_norm or optimizers.scaler):
             raise ValueError(
                 f"{self.optimizers.name} evaluates the loss several times in a step, so it cannot "
                 "be combined with accumulate, clip_grad_norm or precision='fp16'."
@@ -104,9 +102,8 @@ class TrainSetup:
             raise ValueError(f"{self.optimizers.name} cannot train on several processes.")
 
     def state_dict(self) -> StateDict:
-        return {name: part.state_dict() for name, part in self._parts().items()} | {
-            "epochs_trained": self.epochs_trained
-        }
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return parts | {"epochs_trained": self.epochs_trained}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, part in self._parts().items():

@@ -55,10 +55,10 @@ class TrainStep:
         with self.parallel.syncing(micro.is_last) if self.parallel else nullcontext():
             result = self.compute(micro.batch)
             loss = result["loss"] if micro.share is None else result["loss"] * micro.share
-            if factors := self.setup.settings.rules.get("l1"):
-                result["penalty"] = l1_penalty(self.index, factors)
-                if micro.is_last:
-                    loss = loss + result["penalty"]
+            if (penalty := self.penalty()) is not None:
+                result["penalty"] = penalty
+                if micro.is_last:  # once in each update
+                    loss = loss + penalty
             if not loss.requires_grad:
                 raise ValueError(
                     "The loss does not depend on any trainable parameter. Check that none of forward and the "
@@ -66,6 +66,10 @@ class TrainStep:
                 )
             (self.scaler.scale(loss) if self.scaler else loss).backward()
         return {name: map_tensors(Tensor.detach, value) for name, value in result.items()}
+
+    def penalty(self) -> Tensor | None:
+        factors = self.setup.settings.rules.get("l1")
+        return l1_penalty(self.index, factors) if factors else None
 
     def update(self, result: Result, recompute: Callable[[], Result]) -> None:
         if most := self.setup.options.clip_grad_norm:
