@@ -35,14 +35,12 @@ class Accelerator:
     def source(self, plain: Source) -> Source:
         if not self.enabled:
             return plain
-        if isinstance(plain, ArraySource):
-            table = plain.table
-            if not (
-                self.trains and changes_with_training((each.values for each in table.columns), table.schema.module)
-            ):
-                return ReadAhead(plain, self.watch, self._tables)
         if isinstance(plain, LoaderSource):
             return UnwrappedLoader(plain, self.watch, self._tables)
+        if isinstance(plain, ArraySource):
+            arrays = [column.values for column in plain.table.columns]
+            if not (self.trains and changes_with_training(arrays, plain.table.schema.module)):
+                return ReadAhead(plain, self.watch, self._tables)
         return Watched(plain, self.watch)
 
     def step(self, plain: TrainStep) -> Step:

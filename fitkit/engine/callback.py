@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Logs: TypeAlias = dict[str, Any]
 """The `logs` of a hook: numbers, or text, by name."""
-Hook = TypeVar("Hook", bound=Callable[..., object])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Priority(IntEnum):
@@ -36,7 +36,7 @@ class Priority(IntEnum):
     CHECKPOINT = 300
 
 
-def read_only(hook: Hook) -> Hook:
+def read_only(hook: Function) -> Function:
     """Declare that a hook only reads, which spares fitkit from looking for changes after it.
 
     Such a hook may log, stop the fit and change its own callback. It must not change the module, the
@@ -44,7 +44,7 @@ def read_only(hook: Hook) -> Hook:
     """
     marked = hook if isinstance(hook, FunctionType) else partial(hook)  # a bound method takes no attributes
     vars(marked)["read_only_hook"] = marked  # so that a wrapper which copies the attribute is not taken for it
-    return cast(Hook, marked)
+    return cast(Function, marked)
 
 
 class Callback:

@@ -17,7 +17,7 @@ from fitkit.objectives.outputs import OutputSpec
 
 @dataclass
 class Objective:
-    """How a module is scored. The engine knows of losses, metrics and outputs only through this class.
+    """How a module is scored: its loss and metrics, and what each batch weighs in their means.
 
     Attributes:
         custom_loss: The `compute_loss` of a subclass of `Model`, in place of the standard one.
