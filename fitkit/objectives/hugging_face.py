@@ -1,0 +1,62 @@
+"""The conventions of Hugging Face's models, recognised without importing transformers."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.objectives.outputs import IGNORED
+
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "ForConditionalGeneration", "GenerationDecoder")
+
+
+def pretrained_model_in(module: nn.Module) -> Any:
+    """The outermost transformers model in a module, which peft or the user may have wrapped. `None` if it has none."""
+    return next((layer for layer in module.modules() if hasattr(layer, "base_model_prefix") and _classes(layer)), None)
+
+
+def is_causal(model: Any) -> bool:
+    """Whether a model scores position t against label t + 1. Decoders such as BART's take shifted labels instead."""
+    if model is None or getattr(model.config, "is_encoder_decoder", False):
+        return False
+    kind = _classes(model)[0]
+    code = inspect.unwrap(kind.forward).__code__
+    shifts = "loss_function" in code.co_names or any("shift" in name for name in code.co_varnames)
+    return kind.__name__.endswith(_LANGUAGE_MODELS) and shifts
+
+
+def is_wrapped(output: Any) -> bool:
+    return not isinstance(output, Tensor) and hasattr(output, "logits") and hasattr(output, "loss")
+
+
+def without_wrapping(output: Any) -> Any:
+    """The logits of a Hugging Face result; any other output as it is."""
+    return output.logits if is_wrapped(output) else output
+
+
+def with_own_padding(model: Any, labels: Any, ignore_index: int | None) -> Any:
+    """Labels in which the ignored ones have the value that the model's own loss ignores."""
+    own = getattr(model.config, "semantic_loss_ignore_index", IGNORED)
+    if ignore_index in (None, IGNORED, own) or not isinstance(labels, Tensor):
+        return labels
+    return labels.masked_fill(labels == ignore_index, own)
+
+
+def check_not_shifted(x: Any, labels: Any) -> None:
+    """Refuse labels that are the next tokens already, since shifting them again would skip one."""
+    tokens = x.get("input_ids") if isinstance(x, Mapping) else x[0] if isinstance(x, tuple) else x
+    if not (isinstance(tokens, Tensor) and isinstance(labels, Tensor) and tokens.shape == labels.shape):
+        return
+    kept = labels[..., :-1] >= 0
+    shifted, same = (torch.equal(labels[..., :-1][kept], part[kept]) for part in (tokens[..., 1:], tokens[..., :-1]))
+    if shifted and not same:
+        raise ValueError(
+            "For Hugging Face's causal language models, position t is scored against label t + 1, but these labels "
+            "are the next tokens already. Pass shift_labels=False to compile, or give the input ids as the labels."
+        )
+
+
+def _classes(model: nn.Module) -> list[Any]:
+    return [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
