@@ -27,6 +27,7 @@ from fitkit.experiments.report import Report
 from fitkit.history import History
 from fitkit.lr_search import LrSearch
 from fitkit.model import Model
+from fitkit.objectives.metric_functions import per_batch
 from fitkit.optim.settings import Override
 from fitkit.outcome import Outcome, Plateau
 
@@ -64,6 +65,7 @@ __all__ = [
     "compare",
     "cosine",
     "linear",
+    "per_batch",
     "plot",
     "read_only",
     "split",

@@ -74,7 +74,7 @@ def search_lr(
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ValueError("find_lr cannot undo the making of lazy layers. Call the module on one batch first.")
     lrs, watch = np.geomspace(start, end, steps).tolist(), _UntilBlowUp()
-    before = copy.deepcopy(model_state(module, setup, setup.objective.output_spec, {}))
+    before = copy.deepcopy(model_state(module, setup, setup.objective.heads, {}))
     buffers, gradients = take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()}
     try:
         with suppress(FloatingPointError):

@@ -7,14 +7,13 @@ from types import MappingProxyType
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from typing_extensions import Self
 
 from fitkit._utils import files
-from fitkit._utils.checks import whole_number
+from fitkit._utils.checks import number, whole_number
 from fitkit._utils.devices import choose_device
-from fitkit._utils.layers import last_width
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import PathLike
 from fitkit.accel.accelerator import Accelerator
@@ -41,14 +40,16 @@ from fitkit.engine.step import TrainStep
 from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.objectives.class_weights import ClassWeightSpec
-from fitkit.objectives.forward import LossResult, score
-from fitkit.objectives.losses import Loss, LossLike
-from fitkit.objectives.metrics import MetricsLike, name_metrics
+from fitkit.objectives.forward import LossResult
+from fitkit.objectives.heads import Heads, PerOutput
+from fitkit.objectives.losses import LossLike
+from fitkit.objectives.metrics import Metrics, MetricsLike
 from fitkit.objectives.objective import Objective
-from fitkit.objectives.outputs import SOLE_OUTPUT, OutputSpec
+from fitkit.objectives.outputs import Outputs
+from fitkit.objectives.readout import classes, probabilities
 from fitkit.optim.optimizers import OptimizerLike, Optimizers, build_optimizer
 from fitkit.optim.schedulers import SchedulerLike
-from fitkit.optim.settings import Settings, SettingValue
+from fitkit.optim.settings import TABLE, Settings, SettingValue
 
 
 class Model:
@@ -81,7 +82,7 @@ class Model:
         self.history: History | None = None
         self.stop_training = False
         self._setup: TrainSetup | None = None
-        self._output_spec: OutputSpec | None = None
+        self._heads = Heads(module, None)
         self._feature_names: dict[str, list[str]] = {}
         self._fit_state: FitState | None = None
 
@@ -105,12 +106,15 @@ class Model:
     def compile(
         self,
         optimizer: OptimizerLike = "adam",
-        loss: LossLike = None,
+        loss: LossLike | PerOutput[LossLike] = None,
         weight_decay: SettingValue | None = None,
         momentum: SettingValue | None = None,
         *,
         metrics: MetricsLike = (),
-        outputs: Literal["logits", "log_probs", "probs"] | None = None,
+        loss_weights: PerOutput[float] | None = None,
+        outputs: Outputs | PerOutput[Outputs] | None = None,
+        ignore_index: int | PerOutput[int] | None = None,
+        shift_labels: bool | PerOutput[bool] | None = None,
         no_decay: Iterable[str] = (),
         augment: Callable[[Batch], Batch] | None = None,
         scheduler: SchedulerLike | None = None,
@@ -125,11 +129,16 @@ class Model:
 
         Args:
             optimizer: A `torch.optim` name, class or instance, or a function of the parameters.
-            loss: A name, a torch loss or `loss(output, target)`. `None` if the module returns its loss.
+            loss: A name, a torch loss or `loss(output, target)`. `None` if the module returns its loss. For
+                several outputs, a list or dict with the loss of each.
             weight_decay: As that optimizer means it. `None` keeps the optimizer's own value.
             momentum: SGD's and RMSprop's momentum, or the first beta of the Adam family.
-            metrics: A list or dict of names, torchmetrics objects or `fn(output, target)`.
+            metrics: A list or dict of names, torchmetrics objects or `fn(output, target)`. In a dict, a key that names
+                an output holds the metrics of that output.
+            loss_weights: The factor on each output's loss in their sum, as a list or dict.
             outputs: `"logits"`, `"log_probs"` or `"probs"`, where a custom loss hides which.
+            ignore_index: The label that counts in no loss or metric. For classes it is -100 unless given.
+            shift_labels: Score position t against label t + 1, as Hugging Face's causal models do by default.
             no_decay: `"bias"`, `"norm"` or name globs, exempt from weight decay.
             augment: A function from a `Batch` to a `Batch`, for training only.
             scheduler: `"one_cycle"`, or a function from the optimizer to a torch scheduler.
@@ -142,10 +151,11 @@ class Model:
         """
         self._check_idle("compile")
         options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
-        scorer = Loss(loss, outputs)
-        named = name_metrics(metrics, scorer.output_spec)
+        heads = Heads(self.module, loss, loss_weights, outputs, ignore_index, shift_labels, augment is not None)
+        heads.inherit(self._heads)
+        named = Metrics(metrics, heads, taken=TABLE)
         is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
-        objective = Objective(self.module, scorer, named, None if is_standard else self.compute_loss)
+        objective = Objective(self.module, heads, named, None if is_standard else self.compute_loss)
         parameters = objective.parameters()
         optimizers = Optimizers(
             {"*": build_optimizer(optimizer, parameters, settings.get("lr"))},
@@ -156,8 +166,7 @@ class Model:
             self.module, self.device, objective, optimizers, Settings(objective, optimizers, no_decay), options
         )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
-        scorer.output_spec.inherit(self._output_spec)
-        self._setup, self._output_spec = setup, scorer.output_spec
+        self._setup, self._heads = setup, heads
         return self
 
     def set(self, **settings: SettingValue) -> Self:
@@ -225,23 +234,31 @@ class Model:
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
-        return self._predict(x, batch_size, check_finite, lambda output_spec, output: output)
+        return self._predict(x, batch_size, check_finite, lambda output: output)
 
     def predict_proba(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
         """Probabilities, in the shape of the outputs."""
-        return self._predict(x, batch_size, check_finite, OutputSpec.probabilities)
+        return self._predict(x, batch_size, check_finite, partial(probabilities, self._heads))
 
-    def predict_classes(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
-        """The likeliest class of each row, or 0 and 1 for each yes-or-no output."""
-        return self._predict(x, batch_size, check_finite, OutputSpec.classes)
+    def predict_classes(
+        self, x: Data, *, threshold: float | None = None, batch_size: BatchSize = None, check_finite: bool = True
+    ) -> Predictions:
+        """The likeliest class of each row, or 0 and 1 for each yes-or-no output.
+
+        With a `threshold`, a yes or the second of two classes is chosen where its probability is above that.
+        """
+        if threshold is not None:
+            threshold = number("threshold", threshold, below=1, positive=True)
+        return self._predict(x, batch_size, check_finite, partial(classes, self._heads, threshold))
 
     def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
 
-        Return the loss, or a dict of `"loss"`, optionally `"output"` for the metrics, and further
-        scalars to log. `self.module.training` tells training from validation.
+        Return the loss, or a dict of `"loss"` and further scalars to log. The dict may also hold the `"output"` and
+        `"target"` for the metrics, and the `"count"` of the items that the loss is a mean over.
+        `self.module.training` tells training from validation.
         """
-        return score(self.module, self._ready("compute_loss").objective.loss, batch)
+        return self._ready("compute_loss").objective.score(batch)
 
     def find_lr(
         self,
@@ -277,7 +294,7 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
-            state = model_state(self.module, self._setup, self._output_spec, self._feature_names)
+            state = model_state(self.module, self._setup, self._heads, self._feature_names)
             files.write_tensors(path, files.pack("model", state))
 
     def load(self, path: PathLike) -> Self:
@@ -290,8 +307,8 @@ class Model:
         self._feature_names = state["feature_names"]
         if self._setup:
             self._setup.settings.end_overrides()  # what a schedule had changed does not outlast its fit
-        elif state["outputs"]:
-            self._output_spec = OutputSpec(**state["outputs"][SOLE_OUTPUT])
+        else:
+            self._heads = Heads.restored(self.module, state["outputs"])
         return self
 
     def __getstate__(self) -> dict[str, object]:
@@ -329,16 +346,14 @@ class Model:
             self._fit_state = None
 
     def _predict(
-        self, x: Data, batch_size: BatchSize, check_finite: bool, read: Callable[[OutputSpec, Tensor], Tensor]
+        self, x: Data, batch_size: BatchSize, check_finite: bool, read: Callable[[Predictions], Predictions]
     ) -> Predictions:
         check_keeps_order(x)
         options = self._setup.options if self._setup else TrainOptions()
-        output_spec = self._output_spec or OutputSpec("custom")
-        output_spec.width = last_width(self.module)
         accelerator, inputs = Accelerator(options.fast), as_inputs(x)
         source = accelerator.source(open_source(inputs, self._schema(check_finite, None), Batching(batch_size)))
         rng = self._rng_to_keep(source)
-        plain = Predictor(self.module, self.device, options, source, partial(read, output_spec), rng)
+        plain = Predictor(self.module, self.device, options, source, read, rng)
         return like_inputs(accelerator.predictor(plain)(), inputs)
 
     def _rng_to_keep(self, source: Source) -> RNGState | None:
@@ -348,9 +363,8 @@ class Model:
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
         if setup:
-            setup.objective.loss.prepare(self.device, schema.dtype)
-            schema.validate_targets = setup.objective.loss.validate_targets
-            schema.needs_targets = setup.objective.loss.is_torch and setup.objective.custom_loss is None
+            setup.objective.prepare(self.device, schema.target_dtype)
+            schema.validate_targets, schema.needs_targets = setup.objective.validate_targets, setup.objective.is_torch
         return schema
 
     def _ready(self, action: str) -> TrainSetup:

@@ -9,7 +9,6 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 from support import ENVIRONMENT, Script, classes, fit, model, network
-from torch import nn
 
 import fitkit
 from fitkit import History
@@ -39,9 +38,9 @@ def test_the_best_epoch_so_far_is_marked(capsys):
     assert [row.endswith("* best") for row in capsys.readouterr().out.splitlines()[1:-1]] == [True, True, False, True]
 
 
-def test_a_softmax_before_cross_entropy_is_pointed_out(capsys):
-    fit(model(network().append(nn.Softmax(1))), DATA, verbose=1)
-    assert "Softmax is applied twice" in capsys.readouterr().out
+def test_weights_of_16_bits_are_pointed_out(capsys):
+    model(network().bfloat16()).fit(classes())
+    assert "The weights are bfloat16" in capsys.readouterr().out
 
 
 def test_thousands_of_epochs_do_not_flood(capsys):

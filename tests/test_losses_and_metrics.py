@@ -37,7 +37,7 @@ def test_a_flat_target_meets_one_column(loss, targets):
     assert scores([[1.0], [2.0], [3.0]], targets, loss, size=3) == {"loss": 0}
 
 
-@pytest.mark.parametrize(("output", "target"), [((3,), (3, 1)), ((3, 3), (3,)), ((3, 2), (3, 1)), ((3, 1), (3, 2))])
+@pytest.mark.parametrize(("output", "target"), [((3, 3), (3,)), ((3, 2), (3, 1)), ((3, 1), (3, 2))])
 @pytest.mark.parametrize("loss", ["mse", F.l1_loss, nn.SmoothL1Loss(), "bce_with_logits"])
 def test_any_other_mismatch_raises(loss, output, target):
     with pytest.raises(ValueError, match="one shape"):
@@ -193,4 +193,4 @@ def test_results_do_not_depend_on_the_batch_size(size, weighted, fast, seed):
     found, whole = (fitted.evaluate(data, batch_size=each) for each in (size, "full"))
     assert found == pytest.approx(whole, rel=1e-5)
     if not weighted:
-        assert found["loss"] == pytest.approx(loss(fitted.module.eval()(X), y).item(), rel=1e-5)
+        assert found["loss"] == pytest.approx(F.cross_entropy(fitted.module.eval()(X), y, loss.weight).item(), rel=1e-5)

@@ -7,11 +7,11 @@ from numbers import Integral, Real
 from types import ModuleType
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    rule = f"{name} must be a whole number of at least {least}, got {value!r}."
+def whole_number(name: str, value: object, least: int | None = 1) -> int:
+    rule = f"{name} must be a whole number{f' of at least {least}' * (least is not None)}, got {value!r}."
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(rule)
-    if int(value) < least:
+    if least is not None and int(value) < least:
         raise ValueError(rule)
     return int(value)
 

@@ -1,5 +1,6 @@
 """What a module's layers reveal about its inputs and outputs, without calling it."""
 
+import torch
 from torch import nn
 
 from fitkit._utils import private
@@ -23,11 +24,10 @@ def last_width(module: nn.Module) -> int | None:
     return next((width for width in reversed(widths) if isinstance(width, int)), None)
 
 
-def doubled_activation(module: nn.Module, loss: object) -> nn.Module | None:
-    """A last layer whose work the loss does again, as a Keras habit would have it."""
-    last = end_layer(module, -1)
-    pairs = ((nn.Softmax, nn.CrossEntropyLoss), (nn.Sigmoid, nn.BCEWithLogitsLoss))
-    return last if (type(last), type(loss)) in pairs else None
+def half_precision_dtypes(module: nn.Module) -> list[str]:
+    """The 16-bit dtypes among the trainable parameters, in which a small update rounds away."""
+    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
+    return [str(dtype).removeprefix("torch.") for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes]
 
 
 def describe_layer(layer: nn.Module) -> str:

@@ -5,6 +5,28 @@ from collections.abc import Callable
 from fitkit._utils.types import StateDict
 
 
+def _output_1_to_2(old: StateDict) -> StateDict:
+    """Version 1 named the family of the loss, and noted apart what the targets of a custom one had shown."""
+    is_inferred = old["family"] in ("custom", "own")
+    kind = ("binary" if old["is_multilabel"] else None) if is_inferred else old["family"]
+    usual_axis = 1 if old["prefers_torch_layout"] and kind == "classes" else None
+    kept = {name: old[name] for name in ("outputs", "class_axis", "ignore_index")}
+    return kept | {"kind": kind, "is_inferred": is_inferred, "usual_axis": usual_axis}
+
+
+def _metrics_1_to_2(old: StateDict) -> StateDict:
+    """Version 1 kept each metric's sums under their logged names, and the torchmetrics objects apart."""
+    if "meter" not in old:
+        return old
+    trackers = {
+        (name, column.removeprefix(name).removeprefix("/")): {"sums": sums}
+        for name, columns in old["meter"]["sums"].items()
+        for column, sums in columns.items()
+    }
+    trackers |= {(name, ""): {"object": state} for name, state in old["meter"]["objects"].items()}
+    return old | {"meter": {"has_own_targets": False, "trackers": trackers}}
+
+
 def _model_1_to_2(old: StateDict) -> StateDict:
     """Version 1 had room for one optimizer and one output."""
     if training := old["training"]:
@@ -15,7 +37,7 @@ def _model_1_to_2(old: StateDict) -> StateDict:
             "objective": {"loss_parameters": training["loss_parameters"]},
             "epochs_trained": training["epochs_trained"],
         }
-    outputs = {"": old["task"]} if old["task"] else {}
+    outputs = {"": _output_1_to_2(old["task"])} if old["task"] else {}
     return {"weights": old["weights"], "feature_names": old["headings"], "outputs": outputs, "training": training}
 
 
@@ -34,7 +56,7 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
     ranks = [
         {
             "logs": {"of_epoch": rank.get("logs", {}), "of_batches": rank.get("batch_logs", {})},
-            "metrics": rank.get("tally", {"room": 0}),
+            "metrics": _metrics_1_to_2(rank.get("tally", {"room": 0})),
             "batches": rank["feed"],
             "rng": rank["generators"],
         }

@@ -18,6 +18,7 @@ from fitkit.data.source import Source
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.prediction import Predictor
 from fitkit.engine.step import Step, TrainStep
+from fitkit.objectives.metric_functions import PerBatch
 
 
 class Accelerator:
@@ -53,7 +54,8 @@ class Accelerator:
         setup, threads = plain.setup, self._threads if self.trains else None
         cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
         # Only torch's own losses are known to give the same mean at any batch size.
-        may_merge = setup.objective.loss.is_torch and plain.limit in (None, plain.source.steps)
+        sees_batches = any(isinstance(metric, PerBatch) for metric in setup.objective.metrics.values())
+        may_merge = setup.objective.is_torch and not sees_batches and plain.limit in (None, plain.source.steps)
         forward = partial(setup.options.forward, setup.module, setup.device)
         return FastPass(plain, cache, forward if may_merge else None, repeats=self.trains)
 

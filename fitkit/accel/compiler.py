@@ -46,7 +46,8 @@ class CompiledLoss:
         forwards = {layer: f for layer, f in self._stand_ins.items() if layer.training and 0 < layer.p < 1}
         for layer, forward in forwards.items():
             forward.args[0].fill_(layer.p)
-        variant = (self.setup.objective.loss.smoothing, *(getattr(layer, key) for layer, key in self._baked))
+        smoothing = (loss.smoothing for loss in self.setup.objective.heads.losses.values())
+        variant = (*smoothing, *(getattr(layer, key) for layer, key in self._baked))
         if len(self._variants) < MOST_VARIANTS:
             self._variants.add(variant)
         if not self._has_checked_data or variant not in self._variants:

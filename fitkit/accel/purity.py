@@ -62,30 +62,36 @@ def inspect_loss(setup: TrainSetup, trained: Collection[Tensor] | None = None) -
     objective = setup.objective
     if objective.custom_loss:
         return None
-    return inspect_code(setup.module, objective.loss.function, (vars(objective.loss), setup.settings.rules), trained)
+    tables = (*map(vars, objective.heads.losses.values()), setup.settings.rules)
+    flags = [(vars(head), "has_ignored") for head in objective.heads.by_name.values()]
+    return inspect_code(setup.module, tuple(objective.functions.values()), tables, flags, trained)
 
 
 def inspect_code(
     module: nn.Module,
-    loss: object = None,
+    losses: tuple[object, ...] = (),
     tables: Iterable[Mapping[str, object]] = (),
+    entries: Iterable[tuple[Mapping[str, object], str]] = (),
     trained: Collection[Tensor] | None = None,
 ) -> PureCode | None:
     """Inspect a module and its loss. `None` means that they may do more than tensor operations.
 
     Args:
         module: The network.
-        loss: The loss function or module, if there is one.
+        losses: The loss functions or modules.
         tables: Further dicts that the computation reads, to be guarded too.
+        entries: Likewise, single entries of dicts.
         trained: In training, the parameters whose gradients a replay hands back. No other tensor may need one.
     """
-    inspector = _Inspector(module, loss, trained)
+    inspector = _Inspector(module, losses, trained)
     try:
-        inspector.run(loss)
+        inspector.run(losses)
     except Impure:
         return None
     for table in (*private.GLOBAL_HOOKS, *tables):
         inspector.guards.watch_items(table)
+    for table, name in entries:
+        inspector.guards.watch_entry(table, name)
     inspector.guards.remember()
     return PureCode(inspector.guards, inspector.layers, inspector.attributes, inspector.has_user_code)
 
@@ -93,19 +99,19 @@ def inspect_code(
 class _Inspector:
     """Walks all that a forward pass can reach, guards it, and raises `Impure` at the first doubt."""
 
-    def __init__(self, module: nn.Module, loss: object, trained: Collection[Tensor] | None) -> None:
-        self.layers = [*module.modules(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+    def __init__(self, module: nn.Module, losses: tuple[object, ...], trained: Collection[Tensor] | None) -> None:
+        self.layers = [layer for each in (module, *losses) if isinstance(each, nn.Module) for layer in each.modules()]
         self.guards = Guards()
         self.attributes: set[str] = set()
         self.has_user_code = False
         self._trained = None if trained is None else set(map(id, trained))
         self._visited: set[object] = set(map(id, self.layers))
 
-    def run(self, loss: object) -> None:
+    def run(self, losses: tuple[object, ...]) -> None:
         _require(not any(private.GLOBAL_HOOKS) and not has_special_mode())
         for layer in self.layers:
             self._layer(layer)
-        self._value(loss)
+        self._value(losses)
 
     def _is_new(self, key: object) -> bool:
         is_new = key not in self._visited

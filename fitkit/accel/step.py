@@ -51,14 +51,16 @@ class FastStep:
             self.plain.zero_grad()
 
     def backward(self, micro: MicroBatch) -> Result:
-        if self._plain_steps_left or not self._cache.accepts(micro.batch):
+        # A replay gives the gradient of the whole loss, which cannot be shared out among several heads afterwards.
+        needs_each_head = micro.shares is not None and self.plain.setup.objective.has_several_means(micro.batch)
+        if self._plain_steps_left or needs_each_head or not self._cache.accepts(micro.batch):
             self._plain_steps_left = (self._plain_steps_left or STEPS_BETWEEN_INSPECTIONS) - 1
             if self._static is not None:
                 self.plain.zero_grad()
             self.watch.before_user_code()
             return self.plain.backward(micro)
         self._masks.next_step()
-        if micro.share is not None:
+        if micro.shares is not None:
             return self._accumulate(micro)
         result, gradients = self._gradients_of(micro.batch)
         if gradients is not self._static:
@@ -90,14 +92,15 @@ class FastStep:
         _copy_static_gradients(self._parameters)
 
     def _accumulate(self, micro: MicroBatch) -> Result:
-        assert micro.share is not None
+        assert micro.shares is not None
         totals = [parameter.grad for parameter in self._parameters]
         result, gradients = self._gradients_of(micro.batch)
+        for parameter, total in zip(self._parameters, totals, strict=True):
+            parameter.grad = total
+        share = micro.shares(result)["loss"]
         for parameter, total, gradient in zip(self._parameters, totals, gradients, strict=True):
-            if gradient is None:
-                parameter.grad = total
-            else:
-                parameter.grad = gradient * micro.share if total is None else total.add_(gradient * micro.share)
+            if gradient is not None:
+                parameter.grad = gradient * share if total is None else total.add_(gradient * share)
         if micro.is_last and (penalty := self.plain.penalty()) is not None and penalty.requires_grad:
             penalty.backward()
         return result

@@ -1,18 +1,21 @@
 """A batch, and ways to walk the tuples and dicts inside one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import is_dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fitkit._utils.names import abridged
+
 
 class Batch(NamedTuple):
     """Inputs, targets and row weights: one step's worth, or a whole data set.
 
-    A tuple `x` goes to the module as positional arguments, a dict as keywords. `weight` holds one
-    number per row, and weighs the loss but not the metrics: `model.fit(Batch(X, y, weight))`.
+    A tuple `x` goes to the module as positional arguments, a dict as keywords. `weight` holds one number
+    for each row, time step or pixel, and weighs the loss but not the metrics: `model.fit(Batch(X, y, weight))`.
     """
 
     x: Any
@@ -63,6 +66,26 @@ def named_leaves(tree: Any, name: str = "") -> dict[str, Any]:
     else:
         return {name: tree}
     return {path: leaf for key, part in parts.items() for path, leaf in named_leaves(part, key).items()}
+
+
+def parts_of(tree: Any, names: Collection[str] | None = None) -> dict[str, Any]:
+    """The parts of a dict, dataclass or tuple. A tuple's are "0", "1" and so on, unless `names` are its fields."""
+    if isinstance(tree, Mapping):
+        return {str(key): part for key, part in tree.items()}
+    if names and set(names) <= set(getattr(tree, "_fields", ())):
+        return dict(tree._asdict())
+    if isinstance(tree, tuple | list):
+        return {str(place): part for place, part in enumerate(tree)}
+    return dict(vars(tree)) if is_dataclass(tree) else {}
+
+
+def outline(value: Any) -> str:
+    """A value in a few words, for an error."""
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    parts = parts_of(value)
+    described = f" of {len(parts)}" if isinstance(value, tuple | list) else f" with {abridged(parts)}" * bool(parts)
+    return "None" if value is None else f"a {type(value).__name__}{described}"
 
 
 def count_rows(batch: Batch) -> int:

@@ -26,6 +26,11 @@ class FitData:
     schema: InputSchema
     dist: DistContext
 
+    def longest_pass(self, steps_per_epoch: int | None) -> int:
+        """The rows of an epoch or of a validation, whichever has more, as far as they are known."""
+        train = steps_per_epoch * (self.train.batch_size or 1) if steps_per_epoch else self.train.rows
+        return max(train or 0, (self.val and self.val.rows) or 0)
+
 
 def open_fit_data(
     train: Data, val: Data | float | None, schema: InputSchema, batching: Batching, wrap: Callable[[Source], Source]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fitkit._utils.layers import first_width
-from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, target_of
+from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, outline, target_of
 from fitkit.data.columns import SMALL_BYTES, Column, in_known_order, is_pandas, numbers_of
 
 NO_TARGETS = (
@@ -36,6 +36,7 @@ class InputSchema:
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
+        self.target_dtype = torch.promote_types(self.dtype, torch.float32)  # bfloat16 cannot tell 2019 from 2016
         self._fitted_names = dict(self.feature_names)
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
@@ -77,8 +78,10 @@ class InputSchema:
     def ignored_rows(self, batch: Batch) -> Tensor | None:
         """Check targets and weights, and flag the rows with only ignored labels. `None` if there are none."""
         if (weight := batch.weight) is not None:
-            if not isinstance(weight, Tensor) or weight.shape != (count_rows(batch),):
-                raise ValueError(f"weight must hold one number per row, got shape {tuple(np.shape(weight))}.")
+            if not isinstance(weight, Tensor) or weight.shape[:1] != (count_rows(batch),):
+                raise ValueError(
+                    f"weight must be one array, with a number for each row, time step or pixel; got {outline(weight)}."
+                )
             if not (lowest := weight.min().item()) >= 0:
                 raise ValueError(f"Row weights must be 0 or more, got {lowest}.")
         return self.validate_targets(target_of(batch)) if self.validate_targets else None
@@ -125,11 +128,12 @@ class InputSchema:
 
     def _dtype(self, name: str, values: Any) -> torch.dtype:
         is_tensor = isinstance(values, Tensor)
+        is_target = name.startswith("y") or name == "x['labels']"
         if name == "weight" or (values.is_floating_point() if is_tensor else values.dtype.kind == "f"):
-            return self.dtype
+            is_scored = (is_target and values.dtype != self.dtype) or name == "weight"
+            return self.target_dtype if is_scored else self.dtype
         if values.is_complex() if is_tensor else values.dtype.kind == "c":
             return self.dtype.to_complex()
-        is_target = name.startswith("y") or name == "x['labels']"
         if is_tensor:
             return torch.int64 if is_target and values.dtype != torch.bool else values.dtype
         if is_target:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fitkit._utils.layers import doubled_activation
+from fitkit._utils.layers import half_precision_dtypes
 from fitkit._utils.names import abridged
 from fitkit.display.text import count_of, format_duration, format_value
 from fitkit.engine.fit_state import FitState
@@ -23,8 +23,8 @@ def opening_line(fit: FitState, module: nn.Module, device: torch.device) -> str:
         line += f". Continuing from {count_of(fit.earlier_epochs, 'earlier epoch')}"
     if fit.frozen_batch_norms:
         line += f". BatchNorm in eval mode stays frozen: {abridged(fit.frozen_batch_norms, 3)}"
-    if layer := doubled_activation(module, fit.loss):
-        line += f". The loss takes logits, so the final {type(layer).__name__} is applied twice: remove it"
+    if halves := half_precision_dtypes(module):
+        line += f". The weights are {halves[0]}, in which small steps round away: consider module.float()"
     return line + "."
 
 

@@ -10,6 +10,12 @@ from fitkit._utils.types import StateDict, do_nothing
 from fitkit.engine.callback import Callback
 
 Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
+# Keras's hooks that are never called here, and the hook that takes the place of each.
+_KERAS_HOOKS = {
+    **{f"on_batch_{end}": f"on_train_batch_{end}" for end in ("begin", "end")},
+    **{f"on_test{part}_{end}": f"on_validation_{end}" for part in ("", "_batch") for end in ("begin", "end")},
+    **{f"on_predict{part}_{end}": "" for part in ("", "_batch") for end in ("begin", "end")},
+}
 
 
 class Hook:
@@ -47,6 +53,7 @@ class CallbackList:
         self.running: list[Hook] = []
         seen: Counter[str] = Counter()
         for callback in sorted({id(each): each for each in flatten(callbacks)}.values(), key=_priority):
+            _check_hook_names(callback)
             kind = type(callback).__name__
             if isinstance(monitor := getattr(callback, "monitor", None), str):
                 kind += f"({monitor})"
@@ -86,6 +93,14 @@ def flatten(callbacks: object) -> Iterator[Callback]:
             f"callbacks takes instances of fitkit.Callback, such as EarlyStopping(); got {callbacks!r}. "
             "Wrap a function as LambdaCallback(on_epoch_end=function)."
         )
+
+
+def _check_hook_names(callback: Callback) -> None:
+    for theirs, ours in _KERAS_HOOKS.items():
+        # A callback that has our hook too may call the other from there.
+        if hasattr(callback, theirs) and (not ours or getattr(type(callback), ours) is getattr(Callback, ours)):
+            remedy = f"The nearest hook is {ours}." if ours else "predict runs no callbacks."
+            raise TypeError(f"{type(callback).__name__} has Keras's hook {theirs}, which fitkit never calls. {remedy}")
 
 
 def _priority(callback: Callback) -> float:

@@ -44,7 +44,7 @@ class _ModuleAndLoss(nn.Module):
 
     def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
         super().__init__()
-        self.module, self.loss, self.compute = setup.module, setup.objective.loss.function, compute
+        self.module, self.loss, self.compute = setup.module, setup.objective.loss_module, compute
         # Any module may leave parameters unused, and torch warns when it looks for them and finds none.
         self.never_used = nn.Parameter(torch.zeros(1, device=setup.device))
 

@@ -58,10 +58,14 @@ class Evaluator(InferencePass[dict[str, float]]):
         super().__init__(source, setup.compute, Modes(setup.module, before_user_code), rng)
         self.setup, self.with_metrics, self.limit = setup, with_metrics, limit
         self.accumulator = MetricAccumulator(setup.objective, setup.device, dist, before_user_code, with_metrics)
+        self._has_checked_metrics = not self.accumulator.runs_user_code  # a named metric is as quick to fail later
 
     def run(self, source: Source, compute: Compute) -> dict[str, float]:
         self.accumulator.reset()
         for batch, result in results_of(compute, source.batches(self.limit)):
+            if not self._has_checked_metrics:
+                self.accumulator.check_metrics(result, batch, source.rows)
+                self._has_checked_metrics = True
             self.accumulator.add(result, batch)
         means = self.accumulator.means()
         return means if self.with_metrics else {"loss": means["loss"]}

@@ -13,6 +13,7 @@ from fitkit.engine.callback import Callback, Priority
 from fitkit.engine.loop import FitLoop
 from fitkit.history import History
 from fitkit.objectives.forward import Result
+from fitkit.objectives.heads import SOLE_OUTPUT
 from fitkit.objectives.metrics import Metric
 from fitkit.optim.settings import Override
 from fitkit.outcome import Outcome, StopReason
@@ -30,7 +31,7 @@ class FitState:
         val_data: The validation data, if there is any.
         dist: This process's place among those of the job.
         callbacks: All callbacks in the order in which they run, by name.
-        loss: The loss function or module, or `None` if the module computes its own.
+        loss: The loss function or module, or that of each output by name, or `None` if the module computes its own.
         metrics: The metrics of `compile`, by name.
         earlier_epochs: The epochs that the model had been trained for when this fit was called.
         expected_logs: Add a name that you log in only some epochs, so that a monitor waits for it.
@@ -45,7 +46,8 @@ class FitState:
         self.val_data: Source | None = loop.data.val
         self.dist: DistContext = loop.dist
         self.callbacks: Mapping[str, Callback] = loop.callbacks.by_name
-        self.loss: Callable[..., object] | None = loop.setup.objective.loss.function
+        functions = loop.setup.objective.functions
+        self.loss: Callable[..., object] | Mapping[str, object] | None = functions.get(SOLE_OUTPUT, functions)
         self.metrics: Mapping[str, Metric] = loop.setup.objective.metrics
         self.earlier_epochs: int = loop.setup.epochs_trained
         self.expected_logs: set[str] = set()

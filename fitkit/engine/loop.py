@@ -1,7 +1,7 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
@@ -12,7 +12,6 @@ import torch
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState, derive_seed
 from fitkit._utils.types import Stateful
-from fitkit.data.batch import Batch
 from fitkit.data.fit_data import FitData
 from fitkit.engine.accumulation import Accumulation, MicroBatch
 from fitkit.engine.callback import Logs, Priority
@@ -27,7 +26,8 @@ from fitkit.engine.step import Step
 from fitkit.history import History, plain
 from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.class_weights import ClassWeights
-from fitkit.objectives.forward import Result, explaining_misfit
+from fitkit.objectives.forward import NOT_LOGGED, Result, explaining_misfit
+from fitkit.objectives.mistakes import refusing_unregistered_layers
 from fitkit.optim.optimizers import reset_optimizer
 from fitkit.outcome import Outcome, StopReason
 
@@ -62,8 +62,8 @@ class FitLoop:
         self.batches = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed)
         self.class_weights = None
         if config.class_weight is not None:
-            self.class_weights = ClassWeights(config.class_weight, data, setup.objective.output_spec)
-        self.accumulation = Accumulation(setup, data.dist, step.before_user_code)
+            self.class_weights = ClassWeights(config.class_weight, data, setup.objective)
+        self.accumulation = Accumulation(setup, data.dist, self.class_weights, step.before_user_code)
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code)
         self.guard = FiniteGuard(setup.module)
@@ -147,7 +147,7 @@ class FitLoop:
         step_hooks = callbacks.hooks("on_optimizer_step")
         # A stop that `on_epoch_begin` asks for lets its epoch run, unless batch hooks are watching.
         may_stop = has_batch_hooks or not self._agree_on_stopping()
-        for micro in self.accumulation(self._weighted(self.batches)):
+        for micro in self.accumulation(self.batches):
             if has_batch_hooks:
                 batch_logs: Logs = {}
                 callbacks.call("on_train_batch_begin", position.batch + 1, batch_logs)
@@ -167,10 +167,6 @@ class FitLoop:
                     break
         self.batches.end_epoch()
 
-    def _weighted(self, batches: Iterable[tuple[Batch, bool]]) -> Iterable[tuple[Batch, bool]]:
-        weigh = self.class_weights
-        return ((weigh(batch), is_counted) for batch, is_counted in batches) if weigh else batches
-
     def _backward(self, micro: MicroBatch) -> Result:
         if micro.is_first:
             self.step.zero_grad()
@@ -178,15 +174,15 @@ class FitLoop:
 
     def _first_backward(self, micro: MicroBatch) -> Result:
         """The first forward pass shows whether data, module, loss and metrics fit together."""
-        with explaining_misfit(micro.batch):
+        with explaining_misfit(micro.batch), refusing_unregistered_layers(self.setup.module):
             result = self._backward(micro)
-        self.metrics.check_metrics(result, micro.batch)
+        self.metrics.check_metrics(result, micro.batch, self.data.longest_pass(self.config.steps_per_epoch))
         if self.class_weights:
             self.class_weights.check_classes()
         return result
 
     def _end_batch(self, result: Result, logs: Logs) -> None:
-        measured = {name: float(value) for name, value in result.items() if name != "output"}
+        measured = {name: float(value) for name, value in result.items() if name not in NOT_LOGGED}
         logs |= measured
         self.callbacks.call("on_train_batch_end", self.position.batch, logs)
         self.epoch_logs.add_batch({name: value for name, value in logs.items() if name not in measured})

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
@@ -27,7 +27,7 @@ class Predictor(InferencePass[Predictions]):
         device: torch.device,
         options: TrainOptions,
         source: Source,
-        read: Callable[[Tensor], Tensor],
+        read: Callable[[Predictions], Predictions],
         rng: RNGState | None,
     ) -> None:
         self.forward = forward = partial(options.forward, module, device)
@@ -43,10 +43,10 @@ class Predictor(InferencePass[Predictions]):
             # Joining as it goes bounds what the device holds, and the number of small tensors.
             is_large = not is_on_cpu and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
             if is_large or len(recent) == MOST_BATCHES:
-                pieces, recent = pieces + map_tensors(self._finished, joined(recent)), []
-        return as_one(pieces + map_tensors(self._finished, joined(recent)))
+                pieces, recent = [*pieces, *map(self._finished, joined(recent))], []
+        return as_one([*pieces, *map(self._finished, joined(recent))])
 
-    def _finished(self, output: Tensor) -> Tensor:
-        return (
-            self.read(output.float() if self.is_lowered and output.is_floating_point() else output).cpu().contiguous()
-        )
+    def _finished(self, output: Predictions) -> Predictions:
+        if self.is_lowered:
+            output = map_tensors(lambda part: part.float() if part.is_floating_point() else part, output)
+        return map_tensors(lambda part: part.cpu().contiguous(), self.read(output))

@@ -5,16 +5,16 @@ from torch import nn
 from fitkit._utils.files import check_same
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.engine.setup import TrainSetup
-from fitkit.objectives.outputs import SOLE_OUTPUT, OutputSpec
+from fitkit.objectives.heads import Heads
 
 
 def model_state(
-    module: nn.Module, setup: TrainSetup | None, output_spec: OutputSpec | None, feature_names: dict[str, list[str]]
+    module: nn.Module, setup: TrainSetup | None, heads: Heads, feature_names: dict[str, list[str]]
 ) -> StateDict:
     return {
         "weights": module.state_dict(),
         "feature_names": feature_names,
-        "outputs": {SOLE_OUTPUT: output_spec.state_dict()} if output_spec else {},
+        "outputs": heads.state_dict(),
         "training": setup and setup.state_dict(),
     }
 
@@ -36,4 +36,4 @@ def load_model_state(state: StateDict, module: nn.Module, setup: TrainSetup | No
     module.load_state_dict(state["weights"])
     if setup and state["training"]:
         setup.load_state_dict(state["training"])
-        setup.objective.output_spec.load_state_dict(state["outputs"][SOLE_OUTPUT])
+        setup.objective.heads.load_state_dict(state["outputs"])

@@ -41,7 +41,7 @@ class FitSerializer:
         if self._waiting:
             raise ValueError("A resumed fit cannot be saved before it has loaded, which follows on_train_begin.")
         setup = self.setup
-        state = model_state(setup.module, setup, setup.objective.output_spec, self.data.schema.feature_names)
+        state = model_state(setup.module, setup, setup.objective.heads, self.data.schema.feature_names)
         state |= {
             "other_buffers": {name: t for name, t in tensors_of(setup.module).items() if name not in state["weights"]},
             "trainable": {name: parameter.requires_grad for name, parameter in setup.module.named_parameters()},
@@ -88,7 +88,7 @@ def identity(setup: TrainSetup, config: FitConfig, data: FitData, weights: Class
     return {f"layer {name or '(top)'}": describe_layer(layer) for name, layer in setup.module.named_modules()} | {
         "optimizer": setup.optimizers.name,
         **setup.first_settings,
-        "loss": setup.objective.loss.name,
+        "loss": setup.objective.name,
         "metrics": list(setup.objective.metrics),
         "no_decay": sorted(setup.settings.exempt),
         "augment": options.augment is not None,

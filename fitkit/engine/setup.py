@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
+from fitkit._utils.layers import half_precision_dtypes
 from fitkit._utils.names import described_options
 from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
-from fitkit.objectives.forward import Result, call, without_wrapping
+from fitkit.objectives.forward import Result, call
+from fitkit.objectives.hugging_face import without_wrapping
 from fitkit.objectives.objective import Objective
 from fitkit.optim.optimizers import Optimizers
 from fitkit.optim.schedulers import SchedulerLike
@@ -98,6 +100,11 @@ class TrainSetup:
 
     def check_trainable(self, dist: DistContext) -> None:
         self.optimizers.check_unchanged(self.objective.parameters())
+        if self.options.precision and (halves := half_precision_dtypes(self.module)):
+            raise ValueError(
+                f"precision={self.options.precision!r} computes in 16 bits but needs float32 weights. The trainable "
+                f"ones are {halves[0]}, in which small steps round away. Call net.float() before compile."
+            )
         if dist.size > 1 and self.optimizers.needs_closure:
             raise ValueError(f"{self.optimizers.name} cannot train on several processes.")
 

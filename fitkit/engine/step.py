@@ -54,7 +54,10 @@ class TrainStep:
     def backward(self, micro: MicroBatch) -> Result:
         with self.parallel.syncing(micro.is_last) if self.parallel else nullcontext():
             result = self.compute(micro.batch)
-            loss = result["loss"] if micro.share is None else result["loss"] * micro.share
+            loss = result["loss"]
+            if micro.shares:
+                first, *rest = (result[name] * share for name, share in micro.shares(result).items())
+                loss = sum(rest, first)
             if (penalty := self.penalty()) is not None:
                 result["penalty"] = penalty
                 if micro.is_last:  # once in each update

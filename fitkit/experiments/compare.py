@@ -94,11 +94,11 @@ def compare(
     shared = build, train, val, {"verbose": 0, **fit_options}, torch.get_num_threads()
     tasks = [(changes, seed) for changes in variants.values() for seed in chosen]
     if jobs == 1:
-        trials = [_fit(*shared, *output_spec) for output_spec in tasks]
+        trials = [_fit(*shared, *task) for task in tasks]
     else:
         joblib = require("joblib", "compare(jobs=...)")
         with _sleeping_threads():
-            trials = joblib.Parallel(n_jobs=jobs)(joblib.delayed(_fit)(*shared, *output_spec) for output_spec in tasks)
+            trials = joblib.Parallel(n_jobs=jobs)(joblib.delayed(_fit)(*shared, *task) for task in tasks)
     in_order = iter(trials)
     return Report({name: [next(in_order) for _ in chosen] for name in variants})
 

@@ -1,9 +1,8 @@
 """Means over a pass, worked out many batches at a time so that no step waits for the device."""
 
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,12 +10,12 @@ from torch import Tensor
 
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import StateDict
-from fitkit.data.batch import Batch, leaves, map_tensors, target_of, with_leaves
+from fitkit.data.batch import Batch, leaves, map_tensors, target_of
 from fitkit.data.dist import DistContext
-from fitkit.objectives.forward import Result
-from fitkit.objectives.losses import Count
-from fitkit.objectives.metrics import Meter
-from fitkit.objectives.objective import Objective
+from fitkit.objectives.forward import NOT_LOGGED, Result
+from fitkit.objectives.joining import joined_runs
+from fitkit.objectives.meter import Meter
+from fitkit.objectives.objective import Counts, Objective
 from fitkit.objectives.scores import quotient
 
 MOST_BATCHES = 256
@@ -34,16 +33,16 @@ class MetricAccumulator:
         before_user_code: Callable[[], None],
         with_metrics: bool = True,
     ) -> None:
-        self.loss, self.device, self.dist, self.before_user_code = objective.loss, device, dist, before_user_code
-        metrics = objective.metrics if with_metrics else {}
-        self.meter = Meter(metrics, objective.loss, device)
-        self._runs_user_code = not all(isinstance(metric, str) for metric in metrics.values())
+        self.objective, self.device, self.dist, self.before_user_code = objective, device, dist, before_user_code
+        self.meter = Meter(objective.metrics, objective.heads, device) if with_metrics and objective.metrics else None
+        self.runs_user_code = not all(isinstance(metric, str) for metric in objective.metrics.values())
         self._room = 0
         self.reset()
 
     def reset(self) -> None:
-        self.meter.reset()
-        self._pending: list[tuple[Result, Any, Count]] = []
+        if self.meter:
+            self.meter.reset()
+        self._pending: list[tuple[Result, Any, Counts]] = []
         self._stacks: dict[str, list[tuple[Tensor, Any]]] = {}  # each batch's value, and its count
 
     def add(self, result: Result, batch: Batch) -> None:
@@ -51,19 +50,18 @@ class MetricAccumulator:
             self._flush()
             elements = sum(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
             self._room = min(MOST_BATCHES, MOST_ELEMENTS // elements)
-        target = target_of(batch) if self.meter.metrics else None
-        self._pending.append((result, target, self.loss.count(batch)))
+        self._pending.append((result, target_of(batch) if self.meter else None, self.objective.count(batch, result)))
 
-    def check_metrics(self, result: Result, batch: Batch) -> None:
-        """Try the metrics on the first batch, so that one that does not fit fails before any update."""
-        if (
-            self.meter.metrics
-            and target_of(batch) is None
-            and any(isinstance(m, str) for m in self.meter.metrics.values())
-        ):
-            raise ValueError("Metrics need targets, but the data has inputs only. Pass (X, y).")
-        self._update_metrics([(result.get("output"), target_of(batch))])
-        self.meter.reset()
+    def check_metrics(self, result: Result, batch: Batch, pass_rows: int | None) -> None:
+        """Try the metrics on the first batch, so that one that does not fit fails before any work is done."""
+        for name in result.keys() - {*NOT_LOGGED}:
+            if name in self.objective.metrics or name.startswith("val_"):
+                raise ValueError(f"compute_loss logs {name!r}, which is taken by a metric or by validation. Rename it.")
+        if self.meter:
+            self._update_metrics([result], [target_of(batch)])
+            with self._calling_metrics():
+                self.meter.try_out(pass_rows)
+            self.meter.reset()
 
     def means(self) -> dict[str, float]:
         """The means so far, over every process."""
@@ -76,21 +74,26 @@ class MetricAccumulator:
         if not sums or sums["loss"][1] == 0:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
+        losses = {name: means.pop(name) for name in sums if name.partition("/")[0] == "loss"}
+        if len(losses) > 1 and self.objective.custom_loss is None:
+            counted = [name for name in losses if name != "loss" and sums[name][1]]
+            losses["loss"] = sum(self.objective.weight_of(name) * losses[name] for name in counted)
         with self._calling_metrics():
-            return {"loss": means.pop("loss"), **self.meter.compute(self.dist), **means}
+            return losses | (self.meter.compute(self.dist) if self.meter else {}) | means
 
     def state_dict(self) -> StateDict:
         if not (self._pending or self._stacks):
             return {"room": self._room}
         # Copies, because a view would be saved with all of its block.
-        own = map_tensors(lambda t: t.to("cpu", copy=True), {"pending": self._pending, "stacks": self._stacks})
-        return {**own, "room": self._room, "meter": self.meter.state_dict()}
+        own = {"pending": self._pending, "stacks": self._stacks, "meter": self.meter and self.meter.state_dict()}
+        return {**map_tensors(lambda tensor: tensor.to("cpu", copy=True), own), "room": self._room}
 
     def load_state_dict(self, state: StateDict) -> None:
         self._room = state["room"]
-        if "meter" in state:
+        if "pending" in state:
             self._pending, self._stacks = map_tensors(lambda t: t.to(self.device), (state["pending"], state["stacks"]))
-            self.meter.load_state_dict(state["meter"])
+            if self.meter:
+                self.meter.load_state_dict(state["meter"])
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, []
@@ -98,12 +101,15 @@ class MetricAccumulator:
             return
         results, targets, counts = zip(*pending, strict=True)
         for name in dict.fromkeys(chain.from_iterable(results)):
-            if name != "output":
+            if name not in NOT_LOGGED:
                 values = [result[name] for result in results if name in result]
                 sizes = [count for result, count in zip(results, counts, strict=True) if name in result]
+                if isinstance(sizes[0], dict):  # the sum over the heads counts wherever one of them does
+                    sizes = [count[name] if name in count else sum(count.values()) for count in sizes]
                 stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
                 self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
-        self._update_metrics([(result.get("output"), target) for result, target in zip(results, targets, strict=True)])
+        if self.meter:
+            self._update_metrics(results, targets)
 
     def _sums(self, name: str) -> tuple[float, float]:
         values: list[float] = []
@@ -111,43 +117,23 @@ class MetricAccumulator:
         for stack, sizes in self._stacks[name]:
             values += stack.tolist()
             counts += sizes.tolist() if isinstance(sizes, Tensor) else map(float, sizes)
-        is_sum = name == "loss" and self.loss.reduction == "sum"
-        return sum(values if is_sum else map(operator.mul, values, counts)), sum(counts)
+        if self.objective.is_summed(name):
+            return sum(values), sum(counts)
+        # A mean of nothing may be NaN.
+        return sum([value * count for value, count in zip(values, counts, strict=True) if count]), sum(counts)
 
-    def _update_metrics(self, pairs: list[tuple[Any, Any]]) -> None:
-        if not (self.meter.metrics and pairs):
-            return
+    def _update_metrics(self, results: Any, targets: Any) -> None:
+        assert self.meter is not None
+        self.meter.has_own_targets |= "target" in results[0]
+        pairs = [
+            (result["output"], result.get("target", target)) for result, target in zip(results, targets, strict=True)
+        ]
         with self._calling_metrics():
-            for _, alike in groupby(pairs, key=_trailing_shapes):
-                self.meter.update(*_joined(list(alike)))
+            self.meter.update(pairs, joined_runs(pairs))
 
     def _calling_metrics(self) -> AbstractContextManager[None]:
         """A metric of the user's may do anything, but must not change what training draws."""
-        if not self._runs_user_code:
+        if not (self.meter and self.runs_user_code):
             return nullcontext()
         self.before_user_code()
         return RNGState(self.device).kept()
-
-
-def _trailing_shapes(pair: tuple[Any, Any]) -> object:
-    """Equal for the batches that can be joined row after row."""
-    output, target = pair
-    if type(output) is type(target) is Tensor and (shape := tuple(output.shape)) and (labels := tuple(target.shape)):
-        return shape[1:], labels[1:], target.dtype
-    parts = leaves(pair)
-    if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
-        return [part.shape[1:] for part in parts]
-    return object()
-
-
-def _joined(pairs: list[tuple[Any, Any]]) -> Any:
-    if type(pairs[0][0]) is type(pairs[0][1]) is Tensor:
-        return [_widened(torch.cat(column) if len(pairs) > 1 else column[0]) for column in zip(*pairs, strict=True)]
-    if len(pairs) == 1:
-        return map_tensors(_widened, pairs[0])
-    columns = zip(*map(leaves, pairs), strict=True)
-    return with_leaves(pairs[0], [_widened(torch.cat(column)) for column in columns])
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values

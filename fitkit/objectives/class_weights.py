@@ -1,33 +1,41 @@
-"""`class_weight`, as row weights for the training batches."""
+"""`class_weight`, as a weight for each row, time step or pixel of the training batches."""
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fitkit._utils.checks import number, whole_number
+from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, target_of
 from fitkit.data.fit_data import FitData
-from fitkit.data.source import Source
+from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import OutputSpec
+from fitkit.objectives.weights import spread
 
 ClassWeightSpec: TypeAlias = Mapping[int, float] | Literal["balanced"]
 
 
 class ClassWeights:
-    """Gives each row of a training batch the weight of its class. A class not named weighs 1."""
+    """Gives each item of a training batch the weight of its class. A class not named weighs 1."""
 
-    def __init__(self, spec: ClassWeightSpec, data: FitData, output_spec: OutputSpec) -> None:
-        self.output_spec = output_spec
-        if output_spec.family == "values":
+    def __init__(self, spec: ClassWeightSpec, data: FitData, objective: Objective) -> None:
+        if objective.heads.sole is None:
+            raise ValueError(
+                "class_weight is for a model with one loss. With several, give the weights to the loss of their "
+                "output, as in torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, 9.0]))."
+            )
+        self.objective, self.head, self.device = objective, objective.heads.sole, data.schema.device
+        if self.head.loss.kind == "values":
             raise ValueError("class_weight needs a loss for classes. For regression, weigh rows: Batch(X, y, w).")
-        self.is_binary = output_spec.family == "binary"
+        self._has_looked = False
         if isinstance(spec, str) and spec == "balanced":
-            with RNGState(data.schema.device, data.train.generator).kept():
-                spec = self._balanced(data.train)
+            with RNGState(self.device, data.train.generator).kept():
+                spec = self._balanced(data)
         if not isinstance(spec, Mapping) or not spec:
             raise ValueError(f"class_weight must be 'balanced' or a mapping such as {{1: 5.0}}, got {spec!r}.")
         self.weights = {
@@ -35,37 +43,72 @@ class ClassWeights:
             for label, weight in spec.items()
         }
         table = [self.weights.get(label, 1.0) for label in range(max(self.weights) + 2)]
-        self.table = torch.tensor(table, dtype=data.schema.dtype, device=data.schema.device)
+        self.table = torch.tensor(table, dtype=data.schema.target_dtype, device=self.device)
 
     def __call__(self, batch: Batch) -> Batch:
-        weight = self.table[self._labels(target_of(batch)).clamp(0, len(self.table) - 1)]
+        target = target_of(batch)
+        if not _is_one_label_a_row(target):
+            self._look_at_output(batch)
+        weight = self.table[self._labels(target).clamp(0, len(self.table) - 1)]
         if batch.weight is not None:
-            weight = weight * batch.weight.reshape(-1, *[1] * (weight.ndim - 1))
+            weight = weight * spread(batch.weight, weight)
         return batch._replace(weight=weight)
 
     def check_classes(self) -> None:
         """Call this once the first output has shown how many classes there are."""
-        classes = 2 if self.is_binary else self.output_spec.class_count
+        spec = self.head.spec
+        classes = 2 if spec.kind == "binary" else spec.class_count
         if classes and max(self.weights) >= classes:
             raise ValueError(f"class_weight names class {max(self.weights)}, but classes run from 0 to {classes - 1}.")
 
+    def _look_at_output(self, batch: Batch) -> None:
+        """Only an output shows whether targets with several axes are one-hot, and along which."""
+        if not self._has_looked and self.head.spec.ndim is None and isinstance(target_of(batch), Tensor):
+            with Modes(self.objective.module).kept(training=False), torch.no_grad(), RNGState(self.device).kept():
+                self.objective.compute(batch._replace(weight=None))
+        self._has_looked = True
+
     def _labels(self, target: Any) -> Tensor:
-        if not isinstance(target, Tensor) or (self.is_binary and target.shape[1:].numel() > 1):
+        """The class of each item, or a negative number where it has none."""
+        spec = self.head.spec
+        if not isinstance(target, Tensor) or (spec.kind == "binary" and target.ndim == 2 and target.shape[1] > 1):
             raise ValueError(
                 "class_weight needs one tensor of targets with one class each. For several labels per row, "
                 "use torch.nn.BCEWithLogitsLoss(pos_weight=...)."
             )
-        labels = target[:, 0] if target.shape[1:] == (1,) else target
-        if not labels.is_floating_point():
-            return labels.long()
-        return labels.argmax(dim=1) if labels.ndim > 1 else labels.round().long()
+        if _is_one_label_a_row(target):
+            target = target.flatten()
+        elif spec.kind == "classes":
+            target = spec.unshifted(target)
+            if target.is_floating_point():
+                return _likeliest(spec, target)
+        elif spec.kind is None and target.is_floating_point():  # compute_loss has kept its output to itself
+            return _likeliest(replace(spec, kind="classes"), target)
+        labels: Tensor = target.round() if target.is_floating_point() else target
+        return labels.long()
 
-    def _balanced(self, source: Source) -> dict[int, float]:
+    def _balanced(self, data: FitData) -> dict[int, float]:
+        source = data.train
         if source.steps is None:
             raise ValueError("class_weight='balanced' needs data of a known length. Give a mapping instead.")
         counts: Counter[int] = Counter()
         for target in source.labels():
-            labels, sizes = self._labels(target).unique(return_counts=True)
+            if not (self._has_looked or _is_one_label_a_row(target)):
+                self._look_at_output(next(batch for batch, _ in source.read()))
+            labels = self._labels(target)
+            labels, sizes = (labels[:, 1:] if self.head.spec.shift else labels).unique(return_counts=True)
             counts.update(dict(zip(labels.tolist(), sizes.tolist(), strict=True)))
-        counts.pop(self.output_spec.ignore_index, None)
+        counts = Counter(
+            {label: n for label, n in counts.items() if label >= 0 and label != self.head.spec.ignore_index}
+        )
         return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}
+
+
+def _is_one_label_a_row(target: Any) -> bool:
+    return isinstance(target, Tensor) and target.shape[1:] in ((), (1,))
+
+
+def _likeliest(spec: OutputSpec, probabilities: Tensor) -> Tensor:
+    kept = spec.kept(probabilities)
+    assert kept is not None
+    return probabilities.argmax(dim=1).masked_fill(~kept, -1)

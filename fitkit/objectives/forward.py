@@ -1,4 +1,4 @@
-"""Calling the module on a batch, and scoring what it returns."""
+"""Calling the module on a batch, and reading a loss that the module or `compute_loss` has worked out."""
 
 import inspect
 import re
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fitkit.data.batch import Batch, map_tensors, target_of
-from fitkit.data.schema import NO_TARGETS
-from fitkit.objectives.losses import Loss, reduce_rows
+from fitkit.data.batch import Batch, map_tensors, outline
 
-Result = dict[str, Any]  # "loss", perhaps "output", and further scalars
+# "loss", perhaps the parts of `NOT_LOGGED`, and further scalars.
+Result = dict[str, Any]
 LossResult: TypeAlias = Tensor | Mapping[str, object]  # what `compute_loss` may return
+NOT_LOGGED = ("output", "target", "count")
+_TARGET_NAMES = ("labels", "targets")
 _MISFIT = re.compile(
     "cannot be multiplied|same dtype|Input type|[Ee]xpected .*(input|scalar type)|out of range in self"
     "|must be equal to input_size|running_mean should contain"
@@ -30,38 +31,67 @@ def call(module: nn.Module, x: Any) -> Any:
         return module(*x)
     if not isinstance(x, Mapping):
         return module(x)
-    if "labels" in x and not _takes_labels(type(module).forward):
-        x = {name: part for name, part in x.items() if name != "labels"}
+    if "labels" in x and not takes_labels(type(module).forward):
+        x = without_labels(x)
     return module(**x)
 
 
-def without_wrapping(output: Any) -> Any:
-    """The logits of a Hugging Face result; any other output as it is."""
-    if isinstance(output, Tensor) or not (hasattr(output, "logits") and hasattr(output, "loss")):
-        return output
-    return output.logits
+def call_with_targets(module: nn.Module, x: Any, name: str, target: Any) -> Any:
+    """Call a module that takes its targets as the argument `name`."""
+    if isinstance(x, Mapping):
+        return module(**{**without_labels(x), name: target})
+    return module(*(x if isinstance(x, tuple) and not isinstance(x, PackedSequence) else (x,)), **{name: target})
 
 
-def score(module: nn.Module, loss: Loss, batch: Batch) -> Result:
-    if loss.function is None:
-        return _own_loss(module, loss, batch)
-    output, target = without_wrapping(call(module, batch.x)), target_of(batch)
-    try:
-        return {"loss": loss(output, target, batch.weight, module.training), "output": output}
-    except (TypeError, AttributeError) as error:
-        if target is None:
-            raise ValueError(NO_TARGETS) from error
-        raise
+def without_labels(x: Any) -> Any:
+    return {name: part for name, part in x.items() if name != "labels"} if isinstance(x, Mapping) else x
 
 
-def as_result(returned: object, batch: Batch) -> Result:
+def target_argument(module: nn.Module, x: Any) -> str | None:
+    """The argument of `forward` for the targets, unless the inputs fill it already."""
+    names = _arguments(type(module).forward)
+    free = names[1 + (0 if isinstance(x, Mapping) else len(x) if isinstance(x, tuple) else 1) :]
+    return next((name for name in _TARGET_NAMES if name in free), None)
+
+
+def own_loss(returned: Any) -> tuple[Tensor, Any]:
+    """The loss among what a module returned, and its logits if they are there too."""
+    value, logits = None, None
+    if isinstance(returned, Tensor):
+        value = None if returned.ndim else returned
+    elif isinstance(returned, Mapping):
+        value, logits = returned.get("loss"), returned.get("logits")
+    elif hasattr(returned, "loss"):
+        value, logits = returned.loss, getattr(returned, "logits", None)
+    elif isinstance(returned, tuple):
+        tensors = [part for part in returned if isinstance(part, Tensor)]
+        scalars = [part for part in tensors if not part.ndim]
+        value, logits = scalars[0] if len(scalars) == 1 else None, next((t for t in tensors if t.ndim), None)
+    if not isinstance(value, Tensor):
+        raise ValueError(
+            "With loss=None the module must return a scalar, a tuple with one scalar, or a result with a `loss` field, "
+            f"but it returned {outline(returned)}. Name a loss, as in compile('adam', 'cross_entropy'), or put "
+            "'labels' among the inputs."
+        )
+    return value, logits
+
+
+def as_result(returned: object) -> Result:
     """What a subclass's `compute_loss` returned, checked and in the standard form."""
     result = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss = result.get("loss")
     if not isinstance(loss, Tensor):
         raise TypeError(f"compute_loss must return a tensor or a dict with one as 'loss'; got {returned!r:.80}.")
-    result["loss"] = reduce_rows(loss, batch.weight if loss.ndim else None)
-    for name in result.keys() - {"loss", "output"}:
+    if "count" in result:
+        count: Any = result["count"]
+        is_number = count.numel() == 1 if isinstance(count, Tensor) else hasattr(count, "__float__") and count >= 0
+        if not is_number:
+            raise ValueError(
+                f"'count' in the dict of compute_loss is the number of items that the loss is a mean over, so it must "
+                f"be one number of 0 or more; got {count!r:.80}."
+            )
+        result["count"] = count.detach().reshape(()).clone() if isinstance(count, Tensor) else float(count)
+    for name in result.keys() - {"loss", *NOT_LOGGED}:
         value = torch.as_tensor(result[name], device=loss.device).detach()
         # A copy, since the value may be a parameter that the update is about to change.
         result[name] = value.to(torch.promote_types(value.dtype, torch.float32)).mean()
@@ -73,9 +103,21 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
     """Turn torch's complaint about the first batch into one that describes the data."""
     try:
         yield
+    except TypeError as error:
+        if not (isinstance(batch.x, Mapping) and "forward() got an unexpected keyword" in str(error)):
+            raise
+        raise TypeError(
+            f"A dict of inputs goes to the module as keywords, and this one has {list(batch.x)}: {error}. Remove the "
+            "other columns, or pick the inputs and targets: compile(prepare=lambda batch: (batch['x'], batch['y']))."
+        ) from error
     except (RuntimeError, IndexError) as error:
         if "should be between 0 and 1" in str(error):
             raise ValueError("'bce' needs probabilities. For raw outputs, use loss='bce_with_logits'.") from error
+        if re.match(r"Target \S+ is out of bounds", str(error)):
+            raise ValueError(
+                f"The loss was given a label that is no class: {error} Your own function gets the targets as they "
+                "are, so if that label marks padding or void, the function must be given the ignore_index too."
+            ) from error
         if not _MISFIT.search(str(error)):
             raise
         described = map_tensors(lambda leaf: f"{leaf.dtype} of shape {tuple(leaf.shape)}", batch.x)
@@ -86,30 +128,11 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
 
 
 @cache
-def _takes_labels(forward: Any) -> bool:
+def _arguments(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)
+
+
+@cache
+def takes_labels(forward: Any) -> bool:
     parameters = inspect.signature(forward).parameters
     return "labels" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-
-
-def _own_loss(module: nn.Module, loss: Loss, batch: Batch) -> Result:
-    x = batch.x
-    if batch.y is not None and "labels" in inspect.signature(module.forward).parameters:
-        inputs = x if isinstance(x, tuple) else (x,)
-        returned = module(**{**x, "labels": batch.y}) if isinstance(x, Mapping) else module(*inputs, labels=batch.y)
-    else:
-        returned = call(module, x)
-    fields = returned if isinstance(returned, Mapping) else {}
-    value = returned if isinstance(returned, Tensor) else fields.get("loss", getattr(returned, "loss", None))
-    if not isinstance(value, Tensor) or (value is returned and value.ndim):
-        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(returned).__name__}"
-        raise ValueError(
-            "With loss=None the module must return a scalar or a result with a `loss` field, but it "
-            f"returned {got}. Name a loss, as in compile('adam', 'cross_entropy'), or put 'labels' "
-            "among the inputs."
-        )
-    result = {"loss": reduce_rows(value, batch.weight)}
-    if (logits := fields.get("logits", getattr(returned, "logits", None))) is not None:
-        result["output"] = logits
-        loss.output_spec.outputs = loss.output_spec.outputs or "logits"
-        loss.output_spec.learn(logits, target_of(batch))
-    return result

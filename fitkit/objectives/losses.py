@@ -1,17 +1,16 @@
-"""Losses by name, object or function, and how much each batch's loss counts in a mean."""
+"""What a loss is, and torch's own losses, which read canonical targets."""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fitkit._utils.checks import one_of
-from fitkit.data.batch import Batch, count_rows, target_of
-from fitkit.objectives.outputs import IGNORED, OutputSpec
+from fitkit.data.batch import Batch, count_rows, outline
+from fitkit.objectives.outputs import IGNORED, Kind, Outputs, OutputSpec
+from fitkit.objectives.weights import Count, leads, mass_of, ratio, weighted_mean
 
 NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
@@ -22,207 +21,196 @@ NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "mae": (nn.L1Loss, functional.l1_loss),
     "huber": (nn.HuberLoss, functional.huber_loss),
 }
-_SAME_SHAPE = (
+_OF_VALUES = (
     *(nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.PoissonNLLLoss, nn.KLDivLoss),
     *(nn.SoftMarginLoss, nn.HingeEmbeddingLoss),
 )
-_MEANINGS: dict[type, tuple[str, str | None]] = {
+MEANINGS: dict[type[nn.Module], tuple[Kind, Outputs | None]] = {
     nn.CrossEntropyLoss: ("classes", "logits"),
     nn.NLLLoss: ("classes", "log_probs"),
     nn.BCELoss: ("binary", "probs"),
     nn.BCEWithLogitsLoss: ("binary", "logits"),
     nn.MultiLabelSoftMarginLoss: ("binary", "logits"),
-    **dict.fromkeys(_SAME_SHAPE, ("values", None)),
+    **dict.fromkeys(_OF_VALUES, ("values", None)),
 }
-Count = float | Tensor
 LossLike: TypeAlias = str | Callable[..., Tensor] | type[nn.Module] | None
 
 
 class Loss:
-    """Scores a module's output against a batch."""
+    """A loss that the module or `compute_loss` works out. This is also the base of the others.
 
-    def __init__(self, spec: Any, outputs: str | None = None) -> None:
-        one_of("outputs", outputs, (None, "logits", "log_probs", "probs"))
-        self.function = _resolve(spec)
-        self.is_torch = type(self.function) in _MEANINGS
-        meanings = (meaning for kind, meaning in _MEANINGS.items() if isinstance(self.function, kind))
-        family, implied = next(meanings, ("own" if spec is None else "custom", None))
-        if outputs and implied and outputs != implied and self.is_torch:
-            raise ValueError(f"{self.name} takes {implied}, but outputs={outputs!r}. Leave outputs out.")
-        ignore_index = getattr(self.function, "ignore_index", IGNORED)
-        self.output_spec = OutputSpec(family, outputs or implied, ignore_index, not isinstance(spec, str))
-        self.heads: dict[Any, OutputSpec] = {}
-        self.reduction = getattr(self.function, "reduction", "mean")
-        self._counts_items = getattr(self.function, "weight", None) is None
-        self.smoothing: float = getattr(self.function, "label_smoothing", 0.0)
+    One number is taken for the mean over the targets that are not ignored. In each method, `masks` says that
+    some may be ignored.
+
+    Attributes:
+        kind: What the loss takes its output for, if that is known.
+        reduction: torch's name for how the function reduces a batch.
+    """
+
+    def __init__(self, function: Any = None) -> None:
+        self.function = function
+        meanings = (meaning for kind, meaning in MEANINGS.items() if isinstance(function, kind))
+        meaning: tuple[Kind | None, Outputs | None] = next(meanings, (None, None))
+        self.kind, self.outputs = meaning
+        self.reduction = getattr(function, "reduction", "mean")
+        self._smoothing = self._function_smoothing = getattr(function, "label_smoothing", 0.0)
 
     @property
     def name(self) -> str:
         return str(getattr(self.function, "__name__", type(self.function).__name__))
 
-    def __call__(self, output: Any, target: Any, weight: Tensor | None, training: bool) -> Tensor:
-        if not self.is_torch:
-            if self.output_spec.family == "custom":
-                self.output_spec.learn(output, target)
-            return reduce_rows(self.function(*self.align(output, target)), weight)
-        if isinstance(output, Tensor) and isinstance(target, Tensor):
-            return self._score(self.output_spec, output, target, weight, training)
-        first, *rest = (self._score(*head, weight, training) for head in self.split(output, target).values())
-        return sum(rest, first)
+    @property
+    def can_smooth(self) -> bool:
+        return False
 
-    def split(self, output: Any, target: Any) -> dict[Any, tuple[OutputSpec, Tensor, Tensor]]:
-        """Several outputs, each with its own target."""
-        if not self._has_heads(output, target):
-            raise TypeError(
-                f"{self.name} and the named metrics need one tensor of targets for each tensor of outputs, "
-                f"but the module returned {_outline(output)} for targets of {_outline(target)}. Return "
-                "just those tensors, or pass your own function of (output, target)."
-            )
-        return {key: (self._head(key), output[key], part) for key, part in parts_of(target).items()}
+    @property
+    def smoothing(self) -> float:
+        """The setting, or the loss object's own `label_smoothing` if that was changed later."""
+        own: float = getattr(self.function, "label_smoothing", 0.0)
+        return self._smoothing if own == self._function_smoothing else own
 
-    def validate_targets(self, target: Any) -> Tensor | None:
-        if isinstance(target, Tensor):
-            return self.output_spec.validate_targets(target)
-        for key, part in parts_of(target).items():
-            if isinstance(part, Tensor):
-                self._head(key).validate_targets(part)
-        return None
+    @smoothing.setter
+    def smoothing(self, value: float) -> None:
+        self._smoothing, self._function_smoothing = value, getattr(self.function, "label_smoothing", 0.0)
 
-    def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Get ready for new data."""
-        if isinstance(self.function, nn.Module):
-            self.function.to(device, dtype if self.is_torch else None)
-        for output_spec in (self.output_spec, *self.heads.values()):
-            output_spec.forget_labels()
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+        raise NotImplementedError("This loss is not fitkit's to work out.")
 
-    def count(self, batch: Batch) -> Count:
-        """The divisor of this batch's mean: what it weighs in a mean over many batches."""
+    def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
+        """The divisor of a batch's mean: what the batch weighs in a mean over many."""
         _, target, weight = batch
-        if (
-            self._counts_items
-            and not self.output_spec.has_ignored
-            and weight is None
-            and type(target) is Tensor
-            and target.ndim == 1
-        ):
-            return target.numel()  # the usual case, on every step
-        target, family = target_of(batch), self.output_spec.family
-        if not isinstance(target, Tensor) or family == "custom" or self.reduction in ("sum", "batchmean"):
+        if not isinstance(target, Tensor) or self.reduction in ("sum", "batchmean"):
             return count_rows(batch) if weight is None else weight.sum()
-        is_uneven = self.output_spec.has_ignored or (family == "classes" and self._class_weights() is not None)
-        items = target.numel()
-        if family == "classes" and target.is_floating_point() and not self.output_spec.has_ignored and target.ndim > 1:
-            items //= target.shape[1]  # probabilities, or one column of labels
-            is_uneven &= target.shape[1] == 1
-        if is_uneven:
-            mass = self._mass(target.long())
-            return (mass if weight is None else mass * _spread(weight, mass)).sum()
-        return items if weight is None else weight.sum() * (items / weight.numel())
+        target = target[:, 1:] if spec.shift and target.ndim > 1 else target
+        of_classes = None if target.is_floating_point() else class_weights_of(self, target.long())
+        mass = mass_of(target, counted(spec, target) if masks else None, _shifted(spec, weight), of_classes)
+        return target.numel() if mass is None else mass.sum()
 
-    def _score(
-        self, output_spec: OutputSpec, output: Any, target: Any, weight: Tensor | None, training: bool
-    ) -> Tensor:
-        output, target = output_spec.align(output, target)
-        if weight is None and self.reduction != "none" and output_spec is self.output_spec:
-            return self._apply(output, target, self.reduction, training)
-        values = self._apply(output, target, "none", training)
+    def reduce(self, spec: OutputSpec, values: Tensor, batch: Batch, masks: bool) -> tuple[Tensor, Count]:
+        """The mean of one loss for each row or item, and its divisor."""
+        _, target, weight = batch
+        kept = None
+        if isinstance(target, Tensor) and target.ndim:
+            if spec.shift and target.ndim > 1 and values.numel() != target.numel():
+                target, weight = target[:, 1:], _shifted(spec, weight)
+            if values.ndim == 1 and len(values) == target.numel():  # as from a loss that flattens
+                values = values.view(target.shape)
+            kept = counted(spec, target) if masks else None
+            if kept is not None and not leads(kept, values):
+                kept = kept.reshape(*values.shape, -1).any(dim=-1) if leads(values, kept) else None
+        if weight is not None and not leads(weight, values):
+            raise ValueError(
+                f"Row and class weights need one loss for each weight, in the shape {tuple(weight.shape)}, but the "
+                f"loss has shape {tuple(values.shape)}. Return it without taking the mean, as reduction='none' does."
+            )
+        mass = mass_of(values, kept, weight)
+        return weighted_mean(values, mass), values.numel() if mass is None else mass.sum()
+
+    def _variant(self, **options: object) -> Any:
+        """The loss object with other options. The user's own stays as it is."""
+        changes = {name: value for name, value in options.items() if getattr(self.function, name, value) != value}
+        if not changes:
+            return self.function
+        function = copy.copy(self.function)
+        vars(function).update(changes)
+        return function
+
+
+class TorchLoss(Loss):
+    """One of torch's losses of an output and its targets, which can be taken item by item."""
+
+    @property
+    def can_smooth(self) -> bool:
+        return self.kind != "values"
+
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+        if not (isinstance(output, Tensor) and isinstance(batch.y, Tensor)):
+            raise TypeError(
+                f"{self.name} needs one tensor of targets for one tensor of outputs, but the module returned "
+                f"{outline(output)} for targets of {outline(batch.y)}. Give each output its loss, or None, as in "
+                "loss=['cross_entropy', None], or pass your own function of (output, target)."
+            )
+        output, target = spec.align(output, batch.y)
+        is_labels = self.kind == "classes" and not target.is_floating_point()
+        if not is_labels and output.dtype != target.dtype:
+            dtype = torch.promote_types(torch.promote_types(output.dtype, target.dtype), torch.float32)
+            output, target = output.to(dtype), target.to(dtype)
+        smoothing = self.smoothing if training else 0.0
+        if batch.weight is None and self.reduction != "none" and (is_labels or not masks):
+            return self._apply(spec, output, target, self.reduction, smoothing)
+        kept = spec.kept(target) if masks or is_labels else None
+        if kept is not None and not is_labels:  # an ignored target need not be one that the loss can take
+            target = target * (kept.unsqueeze(1) if self.kind == "classes" else kept)
+        values = self._apply(spec, output, target, "none", smoothing)
+        if kept is not None and not leads(kept, values):
+            raise ValueError(f"{self.name} cannot ignore single labels. Use loss='bce_with_logits'.")
+        mass = mass_of(values, kept, spec.canonical_weight(batch.weight))
+        total = (values if mass is None else values * mass).sum()
+        if self.reduction == "sum":
+            return total
+        count = self._divisor(values if mass is None else mass, mass, target if is_labels else None, batch.weight)
+        return ratio(total, count) if isinstance(count, Tensor) else total / count
+
+    def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
+        _, target, weight = batch
+        if not isinstance(target, Tensor) or self.reduction in ("sum", "batchmean") or spec.ndim is None:
+            return super().count(spec, batch, masks)
+        target = spec.canonical(target)
+        is_labels = self.kind == "classes" and not target.is_floating_point()
+        items = target[:, 0] if self.kind == "classes" and not is_labels else target
+        mass = mass_of(items, spec.kept(target) if masks else None, spec.canonical_weight(weight))
+        return self._divisor(items, mass, target if is_labels else None, weight)
+
+    def _divisor(self, items: Tensor, mass: Tensor | None, labels: Tensor | None, weight: Tensor | None) -> Count:
         if self.reduction == "batchmean":
-            values = values.reshape(len(values), -1).sum(dim=1)
-        is_labels = output_spec.family == "classes" and not target.is_floating_point()
-        mass = self._mass(target) if is_labels else torch.ones_like(values)
-        if weight is not None:
-            values, mass = values * _spread(weight, values), mass * _spread(weight, values)
-        return values.sum() if self.reduction == "sum" else _ratio(values.sum(), mass.sum())
+            return len(items) if weight is None else weight.sum()
+        if labels is not None:
+            mass = mass_of(items, mass, class_weights_of(self, labels))
+        return items.numel() if mass is None else mass.sum()
 
-    def _apply(self, output: Tensor, target: Tensor, reduction: str, training: bool) -> Tensor:
-        function = self.function
-        if training and self.smoothing != getattr(function, "label_smoothing", 0.0):
-            if self.output_spec.family == "binary":
-                target = target * (1 - self.smoothing) + self.smoothing / 2
-            else:  # log-probabilities are their own logits, so this serves NLLLoss too
-                options = {"weight": function.weight, "ignore_index": function.ignore_index}
-                return functional.cross_entropy(
-                    output, target, reduction=reduction, label_smoothing=self.smoothing, **options
-                )
-        if isinstance(function, nn.NLLLoss) and target.is_floating_point():
-            return functional.cross_entropy(output, target, function.weight, reduction=reduction)
-        if reduction != function.reduction:
-            function = copy.copy(function)
-            function.reduction = reduction
-        if isinstance(function, nn.BCELoss) and output.dtype != target.dtype:
-            with torch.autocast(output.device.type, enabled=False):  # BCELoss refuses half precision
-                return function(output.to(target.dtype), target)  # type: ignore[no-any-return]
+    def _apply(self, spec: OutputSpec, output: Tensor, target: Tensor, reduction: str, smoothing: float) -> Tensor:
+        if self.kind == "classes":
+            return self._apply_to_classes(spec, output, target, reduction, smoothing)
+        if smoothing:
+            target = target * (1 - smoothing) + smoothing / 2
+        function = self._variant(reduction=reduction)
+        if isinstance(function, nn.BCELoss):
+            with torch.autocast(output.device.type, enabled=False):  # BCELoss refuses to run under autocast
+                return function(output, target)  # type: ignore[no-any-return]
         return function(output, target)  # type: ignore[no-any-return]
 
-    def _class_weights(self) -> Tensor | None:
-        return self.function.weight if self.is_torch and self.reduction == "mean" else None
-
-    def _mass(self, labels: Tensor) -> Tensor:
-        kept = labels != self.output_spec.ignore_index
-        weights = self._class_weights()
-        return kept if weights is None else weights[(labels * kept).clamp(0, len(weights) - 1)] * kept
-
-    def _head(self, key: Any) -> OutputSpec:
-        if key not in self.heads:
-            self.heads[key] = dataclasses.replace(self.output_spec)
-        return self.heads[key]
-
-    def _has_heads(self, output: Any, target: Any) -> bool:
-        outputs, targets = parts_of(output), parts_of(target)
-        is_flat = all(isinstance(part, Tensor) for part in (*outputs.values(), *targets.values()))
-        return bool(targets) and outputs.keys() == targets.keys() and is_flat
-
-    def align(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """The pair as the user's own functions get it."""
-        if not self._has_heads(output, target):
-            return self.output_spec.align(output, target)
-        aligned = {key: output_spec.align(*pair)[1] for key, (output_spec, *pair) in self.split(output, target).items()}
-        return output, aligned if isinstance(target, Mapping) else tuple(aligned.values())
-
-
-def reduce_rows(values: Any, weight: Tensor | None) -> Tensor:
-    """The mean of a loss that the user's code computed."""
-    if not isinstance(values, Tensor):
-        raise TypeError(f"The loss must be a tensor, got {_outline(values)}.")
-    if weight is None:
-        return values.mean() if values.ndim else values
-    if values.shape[: weight.ndim] != weight.shape:
-        raise ValueError(
-            f"Row and class weights need one loss per row, of shape {tuple(weight.shape)}, but the loss has "
-            f"shape {tuple(values.shape)}. Return it without taking the mean, as reduction='none' does."
+    def _apply_to_classes(
+        self, spec: OutputSpec, output: Tensor, target: Tensor, reduction: str, smoothing: float
+    ) -> Tensor:
+        is_soft = target.is_floating_point()
+        if output.ndim > 2 and spec.class_axis == -1:  # torch is quickest where the classes lie side by side
+            shape, output = output.shape[:1] + output.shape[2:], output.movedim(1, -1).flatten(0, -2)
+            target = target.movedim(1, -1).flatten(0, -2) if is_soft else target.flatten()
+            values = self._apply_to_classes(spec, output, target, reduction, smoothing)
+            return values.view(shape) if reduction == "none" else values
+        ignore_index = IGNORED if is_soft or spec.ignore_index is None else spec.ignore_index
+        weight = self.function.weight
+        if weight is not None and weight.dtype != output.dtype:
+            weight = weight.to(output.dtype)
+        if isinstance(self.function, nn.NLLLoss) and not (is_soft or smoothing):
+            return functional.nll_loss(output, target, weight, ignore_index=ignore_index, reduction=reduction)
+        # Log-probabilities are their own logits, so this serves NLLLoss too.
+        return functional.cross_entropy(
+            output, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing
         )
-    weight = _spread(weight, values).expand_as(values)
-    return _ratio((values * weight).sum(), weight.sum())
 
 
-def parts_of(tree: Any) -> dict[Any, Any]:
-    if isinstance(tree, Mapping):
-        return dict(tree)
-    return dict(enumerate(tree)) if isinstance(tree, tuple | list) else {}
+def class_weights_of(loss: Loss, labels: Tensor) -> Tensor | None:
+    """The weight that a loss object of classes gives each label in its mean, if it has weights."""
+    weights = loss.function.weight if loss.kind == "classes" and loss.reduction == "mean" else None
+    return None if weights is None else weights[labels.clamp(0, len(weights) - 1)]
 
 
-def _resolve(spec: Any) -> Any:
-    if isinstance(spec, str):
-        one_of("A loss given by name", spec.lower(), NAMED)
-        return NAMED[spec.lower()][0]()
-    if isinstance(spec, type):
-        return spec()
-    if spec is not None and not callable(spec):
-        raise TypeError(
-            f"loss must be a name, a torch loss, a function or None; got {spec!r}. One loss is summed over "
-            "several outputs. To give each its own, pass a function of (outputs, targets)."
-        )
-    return next((kind() for kind, function in NAMED.values() if spec is function), spec)
+def counted(spec: OutputSpec, target: Tensor) -> Tensor | None:
+    """Which of the given targets count. No class is negative, so a loss can only have ignored such a label."""
+    kept = None if spec.ignore_index is None else target != spec.ignore_index
+    return kept & (target >= 0) if kept is not None and spec.kind == "classes" else kept
 
 
-def _spread(weight: Tensor, values: Tensor) -> Tensor:
-    return weight.reshape(weight.shape + (1,) * (values.ndim - weight.ndim))
-
-
-def _ratio(total: Tensor, mass: Tensor) -> Tensor:
-    return total / torch.where(mass > 0, mass, 1)
-
-
-def _outline(value: Any) -> str:
-    parts = parts_of(value)
-    return f"a {type(value).__name__}" + (f" with parts {list(parts)}" if parts else "")
+def _shifted(spec: OutputSpec, weight: Tensor | None) -> Tensor | None:
+    return weight[:, 1:] if weight is not None and weight.ndim > 1 and spec.shift else weight

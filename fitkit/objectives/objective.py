@@ -1,56 +1,97 @@
-"""The loss and the metrics of a model, taken together."""
+"""The loss of a model over its heads, and what each batch weighs in its means."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fitkit._utils.names import described_options
 from fitkit._utils.snapshot import restore_snapshot
 from fitkit._utils.types import StateDict
-from fitkit.data.batch import Batch
-from fitkit.objectives.forward import LossResult, Result, as_result, score
-from fitkit.objectives.losses import Count, Loss
-from fitkit.objectives.metrics import Metric
-from fitkit.objectives.outputs import OutputSpec
+from fitkit.data.batch import Batch, count_rows, map_tensors, target_of
+from fitkit.data.schema import NO_TARGETS
+from fitkit.objectives import hugging_face
+from fitkit.objectives.forward import (
+    LossResult,
+    Result,
+    as_result,
+    call,
+    call_with_targets,
+    own_loss,
+    takes_labels,
+    target_argument,
+    without_labels,
+)
+from fitkit.objectives.head import Head
+from fitkit.objectives.heads import SOLE_OUTPUT, Heads
+from fitkit.objectives.losses import TorchLoss
+from fitkit.objectives.metrics import Metrics
+from fitkit.objectives.mistakes import ReadWatch, check_activation, finding_last_operators
+from fitkit.objectives.weights import Count
+
+Counts = Count | dict[str, Count]  # of the one loss, or of each head's under its logged name
 
 
-@dataclass
 class Objective:
-    """How a module is scored: its loss and metrics, and what each batch weighs in their means.
+    """How a module is scored. With several heads, `loss` is the weighted sum of each head's own mean.
 
     Attributes:
-        custom_loss: The `compute_loss` of a subclass of `Model`, in place of the standard one.
+        custom_loss: The `compute_loss` of a subclass of `Model`, in place of `score`.
+        loss_module: The loss objects, which may have parameters and buffers.
     """
 
-    module: nn.Module
-    loss: Loss
-    metrics: dict[str, Metric]
-    custom_loss: Callable[[Batch], LossResult] | None = None
+    def __init__(
+        self,
+        module: nn.Module,
+        heads: Heads,
+        metrics: Metrics,
+        custom_loss: Callable[[Batch], LossResult] | None = None,
+    ) -> None:
+        self.module, self.heads, self.metrics, self.custom_loss = module, heads, metrics, custom_loss
+        self.functions = {name: loss.function for name, loss in heads.losses.items()}
+        modules = [function for function in self.functions.values() if isinstance(function, nn.Module)]
+        self.loss_module = modules[0] if heads.sole and modules else nn.ModuleList(modules)
+        self._pretrained = hugging_face.pretrained_model_in(module)
+        self._is_causal = hugging_face.is_causal(self._pretrained)
+        self._has_checked_module = self._has_checked_weights = False
 
     @property
-    def is_summed(self) -> bool:
-        """Whether a batch's loss is the sum over its rows, not their mean."""
-        return self.loss.reduction == "sum"
+    def name(self) -> str:
+        return ", ".join(f"{name}: {loss.name}" if name else loss.name for name, loss in self.heads.losses.items())
 
     @property
-    def output_spec(self) -> OutputSpec:
-        return self.loss.output_spec
+    def is_torch(self) -> bool:
+        """Whether every loss is one of torch's, which need targets and give the same mean at any batch size."""
+        return self.custom_loss is None and all(isinstance(loss, TorchLoss) for loss in self.heads.losses.values())
 
-    def count(self, batch: Batch) -> Count:
-        """The divisor of this batch's mean: what it weighs in a mean over many batches."""
-        return self.loss.count(batch)
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Get ready for new data."""
+        for loss in self.heads.losses.values():
+            if isinstance(loss.function, nn.Module):
+                loss.function.to(device, dtype if isinstance(loss, TorchLoss) else None)
+        for head in self.heads.by_name.values():
+            head.forget_targets()
+
+    def validate_targets(self, target: Any) -> Tensor | None:
+        """Check some targets, and flag the rows that no head has a label for. `None` if there are none."""
+        if not self.heads.are_several(target):
+            return self.heads[SOLE_OUTPUT].validate(target)
+        if target is None:
+            return None
+        flags = [self.heads[name].validate(part) for name, part in self.heads.targets(target).items()]
+        found = [each for each in flags if each is not None]
+        is_everywhere = len(found) == len(flags) and len({each.shape for each in found}) == 1
+        return torch.stack(found).all(dim=0) if is_everywhere else None
 
     def compute(self, batch: Batch) -> Result:
         """The loss of one batch, and its output if a metric needs it."""
-        if self.custom_loss is None:
-            result = score(self.module, self.loss, batch)
-        else:
-            result = as_result(self.custom_loss(batch), batch)
-            if self.loss.function is None:
-                self.loss.output_spec.learn(result.get("output"), batch.y)
+        result = self.score(batch) if self.custom_loss is None else self._custom_result(self.custom_loss, batch)
         if not self.metrics:
             result.pop("output", None)
+            result.pop("target", None)
         elif "output" not in result:
             raise ValueError(
                 "Metrics need the module's output. Return it beside the loss: as 'output' in the dict of "
@@ -58,29 +99,193 @@ class Objective:
             )
         return result
 
+    def score(self, batch: Batch) -> Result:
+        """Call the module, and score what it returns by the declared losses."""
+        sole, target = self.heads.sole, target_of(batch)
+        if sole and sole.loss.function is None:
+            return self._own_loss(sole, batch)
+        output = self._output(batch) if self._has_checked_module else self._first_output(batch)
+        try:
+            if sole and not self.heads.are_several(target):
+                scored = batch if target is batch.y else Batch(batch.x, target, batch.weight)
+                return {"loss": sole.score(output, scored, self.module.training), "output": output}
+            return self._sum_of_heads(output, target, batch)
+        except (TypeError, AttributeError) as error:
+            if target is None:
+                raise ValueError(NO_TARGETS) from error
+            raise
+
+    def has_several_means(self, batch: Batch) -> bool:
+        """Whether each head is a mean of its own. The loss of `compute_loss` is one mean, whatever it is made of."""
+        return self.custom_loss is None and self.heads.are_several(target_of(batch))
+
+    def count(self, batch: Batch, result: Result | None = None) -> Counts:
+        """The divisor of this batch's mean, or of each head's: what the batch weighs in a mean over many."""
+        if result and "count" in result:
+            return result["count"]  # type: ignore[no-any-return]
+        sole = self.heads.sole
+        if sole and type(batch.y) is Tensor:
+            return sole.count(batch)
+        target = target_of(batch)
+        if sole and not self.heads.are_several(target):
+            return sole.count(batch._replace(y=target))
+        if self.custom_loss:
+            return count_rows(batch) if batch.weight is None else batch.weight.sum()
+        parts = self.heads.targets(target).items()
+        return {f"loss/{name}": self.heads[name].count(batch._replace(y=part)) for name, part in parts}
+
+    def head_of(self, name: str) -> Head | None:
+        """The head whose loss is logged under this name, unless that is a sum of several."""
+        return self.heads.sole if name == "loss" else self.heads.by_name.get(name.removeprefix("loss/"))
+
+    def is_summed(self, name: str) -> bool:
+        """Whether a loss is the sum over a batch's rows, not their mean."""
+        head = self.head_of(name) if name.partition("/")[0] == "loss" else None
+        return head is not None and head.loss.reduction == "sum"
+
+    def weight_of(self, name: str) -> float:
+        """The factor on a logged loss in the total."""
+        return 1.0 if name == "loss" else self.heads[name.removeprefix("loss/")].declared.weight
+
     def loss_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters that the loss has of its own, such as a learnt temperature."""
-        if not isinstance(self.loss.function, nn.Module):
-            return {}
-        shared = set(self.module.parameters())
-        return {name: p for name, p in self.loss.function.named_parameters("loss") if p not in shared}
+        own = dict(self.loss_module.named_parameters("loss"))
+        shared = set(self.module.parameters()) if own else ()
+        return {name: parameter for name, parameter in own.items() if parameter not in shared}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """All that an optimizer may train."""
         return dict(self.module.named_parameters()) | self.loss_parameters()
 
     def loss_options(self) -> dict[str, object]:
-        """The options of one of torch's losses, such as its class weights."""
-        function = self.loss.function
-        if not self.loss.is_torch:
-            return {}
-        buffers = {f"the loss's {name}": weights.float().tolist() for name, weights in function.named_buffers()}
-        return {**described_options(vars(function)), **buffers}
+        """The options of `compile` for the outputs, and those of torch's losses, such as their class weights."""
+        options: dict[str, object] = dict(self.heads.options)
+        for name, loss in self.heads.losses.items():
+            if type(loss.function).__module__.startswith("torch.") and isinstance(loss, TorchLoss):
+                buffers = {f"the loss's {key}": part.float().tolist() for key, part in loss.function.named_buffers()}
+                own = {**described_options(vars(loss.function)), **buffers}
+                options |= {f"{key} of {name}" if name else key: value for key, value in own.items()}
+        return options
 
     def state_dict(self) -> StateDict:
-        function = self.loss.function
-        return {"loss_parameters": dict(function.named_parameters()) if isinstance(function, nn.Module) else {}}
+        return {"loss_parameters": dict(self.loss_module.named_parameters())}
 
     def load_state_dict(self, state: StateDict) -> None:
-        if isinstance(self.loss.function, nn.Module):
-            restore_snapshot(self.loss.function, state["loss_parameters"])
+        restore_snapshot(self.loss_module, state["loss_parameters"])
+
+    def _output(self, batch: Batch) -> Any:
+        if self._pretrained is None:
+            return hugging_face.without_wrapping(call(self.module, batch.x))
+        returned = self._call_pretrained(batch)
+        if not self._has_checked_module and self.heads.sole:
+            self._check_shift(self.heads.sole, returned, batch)
+        return hugging_face.without_wrapping(returned) if self.heads.sole else returned
+
+    def _call_pretrained(self, batch: Batch) -> Any:
+        """A decoder makes its inputs from the labels. A causal model would only work out a loss that no one reads."""
+        if self._is_causal and self.module is self._pretrained:
+            return call(self.module, without_labels(batch.x))
+        is_needed = getattr(self._pretrained.config, "is_encoder_decoder", False)
+        return self._call_with_targets(batch) if is_needed or batch.y is None else call(self.module, batch.x)
+
+    def _call_with_targets(self, batch: Batch) -> Any:
+        target, name = target_of(batch), target_argument(self.module, batch.x)
+        if self._pretrained is not None and self.heads.sole:
+            target = hugging_face.with_own_padding(self._pretrained, target, self.heads.sole.spec.ignore_index)
+            name = name or ("labels" if takes_labels(type(self.module).forward) else None)
+        if target is None or name is None or (isinstance(batch.x, Mapping) and name != "labels" and name in batch.x):
+            return call(self.module, batch.x)
+        return call_with_targets(self.module, batch.x, name, target)
+
+    def _first_output(self, batch: Batch) -> Any:
+        """The first real call, whose last operators show whether the outputs are what their losses take."""
+        takers = {name: head for name, head in self.heads.by_name.items() if head.checks_activation}
+        with finding_last_operators() if takers else nullcontext() as last_operator:
+            output = self._output(batch)
+        target = target_of(batch)
+        if self.heads.are_several(target):
+            names = list(self.heads.targets(target))
+            outputs = {name: part for name, part in self.heads.outputs(output, names).items() if name in names}
+        else:
+            outputs = {SOLE_OUTPUT: output}
+            self.heads.check_one_output()
+        for name, part in outputs.items():
+            if last_operator and isinstance(part, Tensor) and (head := self.heads[name]).checks_activation:
+                check_activation(last_operator(part), head.loss.outputs, head.loss.name)
+        self._has_checked_module = True
+        return output
+
+    def _check_shift(self, head: Head, returned: Any, batch: Batch) -> None:
+        """A module that only holds a language model, and returns something else, follows no convention."""
+        if self.module is not self._pretrained and not hugging_face.is_wrapped(returned):
+            head.drop_implied_shift()
+        elif head.is_shift_implied and isinstance(head.loss, TorchLoss):
+            hugging_face.check_not_shifted(batch.x, target_of(batch))
+
+    def _sum_of_heads(self, output: Any, target: Any, batch: Batch) -> Result:
+        targets = self.heads.targets(target)
+        outputs = self.heads.outputs(output, list(targets))
+        losses = {
+            name: self._loss_of(self.heads[name], outputs[name], Batch(batch.x, part, batch.weight))
+            for name, part in targets.items()
+        }
+        weights = (self.heads[name].declared.weight for name in losses)
+        first, *rest = (loss if w == 1 else loss * w for loss, w in zip(losses.values(), weights, strict=True))
+        logged = {f"loss/{name}": loss for name, loss in losses.items()}
+        return {
+            "loss": sum(rest, first),
+            **logged,
+            "output": output if isinstance(output, tuple | list | Mapping) else outputs,
+        }
+
+    def _loss_of(self, head: Head, output: Any, batch: Batch) -> Tensor:
+        """A head may have no label in a batch where another has. Its mean of nothing, and the gradient, are then 0."""
+        if not head.has_ignored:
+            return head.score(output, batch, self.module.training)
+        head.settle(output, batch.y)
+        if not isinstance(count := head.count(batch), Tensor):
+            return head.score(output, batch, self.module.training)
+        output = map_tensors(lambda part: torch.where(count > 0, part, part.detach()), output)
+        return torch.where(count > 0, head.score(output, batch, self.module.training), 0)
+
+    def _own_loss(self, head: Head, batch: Batch) -> Result:
+        returned = self._call_with_targets(batch)
+        value, logits = own_loss(returned)
+        if not self._has_checked_module:
+            self._check_shift(head, returned, batch)
+            self._has_checked_module = True
+        result = {"loss": value}
+        if logits is not None:
+            result["output"] = logits
+            if head.spec.outputs is None:
+                head.spec = replace(head.spec, outputs="logits")
+            head.settle(logits, target_of(batch))
+        if value.ndim == 0 and batch.weight is not None:
+            raise ValueError(
+                "Row and class weights cannot be applied to the mean that the module returns as its loss. Let fitkit "
+                "take the loss of the logits, as in compile('adam', 'cross_entropy'), or return one loss for each row."
+            )
+        return self._reduced(head, result, batch)
+
+    def _custom_result(self, compute_loss: Callable[[Batch], LossResult], batch: Batch) -> Result:
+        watch = ReadWatch(batch.weight) if batch.weight is not None and not self._has_checked_weights else None
+        with watch or nullcontext():
+            result = as_result(compute_loss(batch))
+        if watch and not watch.was_read and result["loss"].ndim == 0:
+            raise ValueError(
+                "Row and class weights cannot be applied to the mean that compute_loss returns. Return one loss for "
+                "each row, as reduction='none' does, or weigh the rows there by batch.weight."
+            )
+        self._has_checked_weights |= watch is not None
+        head = self.heads.sole or self.heads[SOLE_OUTPUT]
+        if head.loss.function is None and "target" not in result:
+            head.settle(result.get("output"), target_of(batch))
+        return self._reduced(head, result, batch)
+
+    def _reduced(self, head: Head, result: Result, batch: Batch) -> Result:
+        """A result whose loss is one number, where the user's code gave one for each row or item."""
+        if result["loss"].ndim:
+            scored = batch._replace(y=target_of(batch))
+            result["loss"], count = head.loss.reduce(head.spec, result["loss"], scored, head.has_ignored)
+            result.setdefault("count", count)
+        return result

@@ -1,164 +1,197 @@
-"""What outputs and targets mean to each other: shapes, label ranges, probabilities and classes."""
+"""What one output means, and the one form in which the loss and the metrics read its targets."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-
-from fitkit._utils.types import StateDict
+from torch.nn import functional
 
 IGNORED = -100  # torch's and Hugging Face's label for padding
-SOLE_OUTPUT = ""  # the name of the output of a module that has only one
+Kind: TypeAlias = Literal["classes", "binary", "values"]
+Outputs: TypeAlias = Literal["logits", "log_probs", "probs"]
 
 
-@dataclass
-class OutputSpec:
-    """What the loss says about one output, and what its targets have shown so far.
+class Items(NamedTuple):
+    """The rows, time steps or pixels that are scored, one to a row.
 
-    `family` is "classes" (one label among the columns), "binary" (each column a yes or no), "values"
-    (same shape as the output), "custom" (the user's loss) or "own" (the module computes it).
+    Attributes:
+        scores: The outputs, of shape (items, columns).
+        labels: The class of each item, or with `is_binary` a yes or no for each of its columns.
+        kept: Which of those columns count, where some are ignored.
     """
 
-    family: str
-    outputs: str | None = None
-    ignore_index: int = IGNORED
-    prefers_torch_layout: bool = False
+    scores: Tensor
+    labels: Tensor
+    is_binary: bool = False
+    kept: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """The meaning of one output. `compile` declares it, and the first batch fills in the rest.
+
+    Attributes:
+        kind: "classes" (one among several), "binary" (each entry a yes or no) or "values".
+        is_inferred: Whether the kind comes from the targets, because the loss does not say.
+        class_axis: 1 or -1, for an output with more than two axes.
+        usual_axis: The class axis to take where both would fit.
+        shift: Whether position t is scored against label t + 1.
+        ndim: The number of the output's axes, once one has been seen.
+    """
+
+    kind: Kind | None = None
+    outputs: Outputs | None = None
+    is_inferred: bool = False
     class_axis: int | None = None
-    is_multilabel: bool | None = None
-    has_ignored: bool = False
+    usual_axis: int | None = None
+    ignore_index: int | None = None
+    shift: bool = False
+    ndim: int | None = None
+    class_count: int | None = None
 
-    def __post_init__(self) -> None:
-        self._has_several_labels = False
-        self.width: int | None = None  # of the module's last layer
-        self.forget_labels()
-
-    def forget_labels(self) -> None:
-        self.class_count: int | None = None
-        self._lowest, self._highest = math.inf, -math.inf
-        self._fraction: float | None = None
-
-    def inherit(self, earlier: "OutputSpec | None") -> None:
-        """Keep what an earlier `compile` learnt about the same module's outputs."""
-        if earlier:
-            self.class_axis = earlier.class_axis
-            if self.family == earlier.family and earlier.is_multilabel:
-                self.is_multilabel = True
-
-    def state_dict(self) -> StateDict:
-        return asdict(self)
-
-    def load_state_dict(self, state: StateDict) -> None:
-        """Take what the saved model had learnt, where this one does not know it yet."""
-        for name in ("class_axis", "is_multilabel", "outputs"):
-            if getattr(self, name) is None:
-                setattr(self, name, state[name])
-
-    def validate_targets(self, target: Tensor) -> Tensor | None:
-        """Note the range of some targets, and flag their rows that have only ignored labels."""
-        if self.family in ("custom", "own") and self.is_multilabel is None and target.ndim > 1:
-            self._has_several_labels |= bool(((target.sum(dim=1) - 1).abs() > 1e-2).any())
-        is_labels = self.family == "classes" or (self.family == "own" and not target.is_floating_point())
-        if not (is_labels or self.family == "binary") or not target.numel():
-            return None
-        lowest, highest = (extreme.item() for extreme in torch.aminmax(target))
-        ignored_rows = None
-        if is_labels and lowest <= self.ignore_index <= highest:
-            ignored = target == self.ignore_index
-            ignored_rows = ignored.reshape(len(target), -1).all(dim=1)
-            self.has_ignored |= bool(ignored.any())
-            if ignored_rows.all():
-                return ignored_rows
-            lowest, highest = (extreme.item() for extreme in torch.aminmax(target[~ignored]))
-        if self.family == "binary" and (lowest < 0 or highest > 1):
+    @property
+    def axis(self) -> int:
+        """The axis of the output that holds the classes."""
+        if self.ndim == 2:
+            return 1
+        if self.class_axis is None:
             raise ValueError(
-                f"Binary cross-entropy needs targets from 0 to 1, got {lowest if lowest < 0 else highest}. "
-                "Encode two classes as 0 and 1, or use loss='cross_entropy' for more."
+                "Either axis of the output, the second or the last, could hold the classes. If it is the second, pass "
+                "loss=torch.nn.CrossEntropyLoss(). If it is the last, also return output.movedim(-1, 1) from forward."
             )
-        if self.family == "classes":
-            self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
-            if target.is_floating_point() and self._fraction is None and target.frac().any():
-                self._fraction = target[target.frac() != 0][0].item()
-            self._check_labels()
-        return ignored_rows
+        return self.class_axis
 
-    def align(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """The pair as the loss takes it. For torch's losses, shapes that would broadcast are refused."""
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-            return output, target
-        if self.family == "classes":
+    def are_probabilities(self, shape: torch.Size) -> bool:
+        """Whether targets of this shape hold a number for each class, rather than a label."""
+        if len(shape) != self.ndim or shape[self.axis] == 1:
+            return False
+        return shape[self.axis] == self.class_count or shape[-self.axis] > 1
+
+    def unshifted(self, target: Tensor) -> Tensor:
+        """Targets of classes as int64 labels, or as float probabilities with the classes second."""
+        if self.kind != "classes":
+            return target
+        if self.are_probabilities(target.shape):
+            return target.movedim(self.axis, 1).to(torch.promote_types(target.dtype, torch.float32))
+        if target.ndim == self.ndim:
+            target = target.squeeze(self.axis if target.shape[self.axis] == 1 else -self.axis)
+        return target.long()
+
+    def canonical(self, target: Tensor) -> Tensor:
+        """The form that everything reads. A shift of classes ends in an ignored label, so no logits are copied."""
+        target = self.unshifted(target)
+        if not self.shift:
+            return target
+        if self.kind != "classes":
+            return target[:, 1:]
+        if target.is_floating_point():
+            return _advanced(target, 2, 0)
+        return _advanced(target, 1, IGNORED if self.ignore_index is None else self.ignore_index)
+
+    def canonical_weight(self, weight: Tensor | None) -> Tensor | None:
+        """Weights for each time step move with their labels."""
+        if weight is None or weight.ndim < 2 or not self.shift:
+            return weight
+        return _advanced(weight, 1, 0) if self.kind == "classes" else weight[:, 1:]
+
+    def align(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The output with its classes second, and canonical targets. Shapes that would broadcast are refused."""
+        if self.kind == "classes":
             return self._align_classes(output, target)
-        if target.ndim == 1 and output.shape == (len(target), 1):
-            return output, target.unsqueeze(1).to(_full_precision(output))
-        if self.family in ("custom", "own"):
-            return output, target
-        if output.ndim == 0 and target.shape == (1,):  # a module that squeezes, on a batch of one
+        if output.ndim == 0 and target.numel() == 1:  # a module that squeezes, on a batch of one
             output = output.unsqueeze(0)
-        check_same_shape("The loss", output, target)
-        return output, target if target.is_floating_point() else target.to(_full_precision(output))
+        if output.shape != target.shape:
+            if sizes_of(output) != sizes_of(target):
+                raise ValueError(
+                    f"Outputs and targets must have one shape, got {tuple(output.shape)} and {tuple(target.shape)} in "
+                    "a batch. Reshape the targets or change the last layer; for class labels, use loss='cross_entropy'."
+                )
+            target = target.reshape(output.shape)
+        return output[:, :-1] if self.shift else output, self.canonical(target)
 
-    def labelled_scores(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, bool]:
-        """For metrics: scores of shape (items, columns), their labels, and whether columns are yes or no."""
-        is_usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
-        if is_usual and self.family == "classes" and not self.has_ignored:
-            return output, target, False  # as the loss has taken them already
-        if self.family in ("custom", "own"):
-            self.learn(output, target)
-        if self._is_binary(output):
-            output, target = as_column(output), as_column(target)
-            check_same_shape("A metric of yes-or-no outputs", output, target)
+    def kept(self, target: Tensor) -> Tensor | None:
+        """Which items of canonical targets count. `None` means all. Probabilities that are all zero name no class."""
+        if self.kind == "classes" and target.is_floating_point():
+            highest, labels = target.max(dim=1)
+            is_labelled = (highest > 0) & (highest <= 1)
+            return is_labelled if self.ignore_index is None else is_labelled & (labels != self.ignore_index)
+        return None if self.ignore_index is None else target != self.ignore_index
+
+    def as_classifier(self, output: Tensor) -> "OutputSpec":
+        """This spec, for a metric of classes. Columns of values are then read as the scores of classes."""
+        if self.kind in ("classes", "binary"):
+            return self
+        if _is_one_column(output):
+            return replace(self, kind="binary", is_inferred=True)
+        axis = self.class_axis or 1
+        return replace(self, kind="classes", class_axis=axis, class_count=output.shape[axis])
+
+    def as_regressor(self) -> "OutputSpec":
+        """This spec, for a metric of values."""
+        return self if self.kind != "classes" else replace(self, kind="values")
+
+    def items(self, output: Tensor, target: Tensor) -> Items:
+        """What metrics of classes score. The ignored items are left out."""
+        spec = self.as_classifier(output)
+        output, target = spec.align(output, target)
+        kept = spec.kept(target)
+        kept = None if kept is None or kept.all() else kept
+        if spec.kind == "binary":
             columns = output.shape[1] if output.ndim == 2 else 1
-            return output.reshape(-1, columns), target.reshape(-1, columns) >= 0.5, True
-        output, target = self._align_classes(output, target)
-        labels = target.argmax(dim=1) if target.is_floating_point() else target
-        if output.ndim > 2:
-            output, labels = output.movedim(1, -1).flatten(0, -2), labels.flatten()
-        if self.has_ignored or self.family == "custom":
-            kept = labels != self.ignore_index
-            output, labels = output[kept], labels[kept]
-        return output, labels, False
+            scores, labels = output.reshape(-1, columns), target.reshape(-1, columns) >= 0.5
+            if kept is None or columns > 1:
+                return Items(scores, labels, True, kept)
+            return Items(scores[kept.flatten()], labels[kept.flatten()], True)
+        scores, labels = output.movedim(1, -1), target.argmax(dim=1) if target.is_floating_point() else target
+        items = Items(scores.flatten(0, -2), labels.flatten()) if kept is None else Items(scores[kept], labels[kept])
+        if len(items.labels):
+            check_labels(int(items.labels.min()), int(items.labels.max()), output.shape[1])
+        return items
 
-    def learn(self, output: Any, target: Any) -> None:
-        """Where the loss does not say, the first targets show how the outputs hold their classes."""
-        is_pair = isinstance(output, Tensor) and isinstance(target, Tensor)
-        if self.is_multilabel is None and is_pair and output.ndim > 1:
-            self.is_multilabel = target.shape == output.shape and self._has_several_labels
-            if output.ndim > 2 and len(axes := _axes_that_fit(output, target)) == 1:
-                self.class_axis = axes[0]
-
-    def probabilities(self, output: Tensor, *, axis: int | None = None) -> Tensor:
-        output = output.to(_full_precision(output))
+    def probabilities(self, output: Tensor, axis: int = 1) -> Tensor:
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
         if self._known_outputs() == "logits":
-            return output.sigmoid() if self._is_binary(output) else output.softmax(axis or self._axis(output))
+            return output.sigmoid() if self.is_binary(output) else output.softmax(axis)
         return output.exp() if self.outputs == "log_probs" else output
 
-    def says_yes(self, output: Tensor) -> Tensor:
-        return output > {"logits": 0, "probs": 0.5, "log_probs": math.log(0.5)}[self._known_outputs()]
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if self._known_outputs() == "logits":
+            return scores.log_softmax(1)
+        return scores.log() if self.outputs == "probs" else scores
 
-    def classes(self, output: Tensor) -> Tensor:
-        if not self._is_binary(output):
-            self._known_outputs()
-            return output.argmax(dim=self._axis(output))
-        labels = self.says_yes(output).long()
-        return labels.squeeze(1) if labels.shape[1:] == (1,) else labels
+    def says_yes(self, output: Tensor, threshold: float = 0.5) -> Tensor:
+        edges = {"logits": math.log(threshold / (1 - threshold)), "log_probs": math.log(threshold), "probs": threshold}
+        return output > edges[self._known_outputs()]
 
-    def _axis(self, output: Tensor) -> int:
-        if self.class_axis or output.ndim == 2:
-            return self.class_axis or 1
-        axes = [axis for axis in (1, -1) if output.shape[axis] == self.width]
-        if len(axes) != 1 and not (self.family == "classes" and self.prefers_torch_layout):
+    def classes(self, output: Tensor, axis: int, threshold: float | None = None) -> Tensor:
+        self._known_outputs()
+        if self.is_binary(output):
+            labels = self.says_yes(output, threshold or 0.5).long()
+            return labels.squeeze(1) if labels.shape[1:] == (1,) else labels
+        if threshold is None:
+            return output.argmax(dim=axis)
+        if output.shape[axis] != 2:
             raise ValueError(
-                f"Either axis of an output of shape {tuple(output.shape)} could hold the classes. Put "
-                "them second, with output.movedim(-1, 1), and pass loss=torch.nn.CrossEntropyLoss()."
+                f"A threshold decides between two classes, but the output has {output.shape[axis]}. "
+                "Leave it out, or compare the columns of predict_proba yourself."
             )
-        return axes[0] if len(axes) == 1 else 1
+        return (self.probabilities(output, axis).select(axis, 1) > threshold).long()
 
-    def _is_binary(self, output: Tensor) -> bool:
-        is_one_column = output.ndim == 1 or output.shape[1:] == (1,)
-        return self.family == "binary" or bool(self.is_multilabel) or is_one_column
+    def axis_without_targets(self, output: Tensor, width: int | None) -> int:
+        """The class axis of a prediction. Before any fit, the `width` of the module's last layer shows it."""
+        if output.ndim <= 2 or self.is_binary(output):
+            return 1
+        axes = [axis for axis in (1, -1) if output.shape[axis] == width]
+        found = self.class_axis or (axes[0] if len(axes) == 1 else self.usual_axis)
+        return replace(self, class_axis=found, ndim=output.ndim).axis
 
-    def _known_outputs(self) -> str:
+    def is_binary(self, output: Tensor) -> bool:
+        return self.kind == "binary" or _is_one_column(output)
+
+    def _known_outputs(self) -> Outputs:
         if self.outputs is None:
             raise ValueError(
                 "The loss does not say whether the module's outputs are logits or probabilities. If they "
@@ -167,68 +200,59 @@ class OutputSpec:
         return self.outputs
 
     def _align_classes(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        if output.ndim < 2 or output.shape[1:] == (1,):
+        if _is_one_column(output):
             raise ValueError(
                 f"Class labels need one output per class, got an output of shape {tuple(output.shape)}. "
                 "For a single yes-or-no output, use loss='bce_with_logits'."
             )
-        if target.shape == output.shape:
-            return output, target.to(_full_precision(output))
-        if target.ndim == output.ndim and target.shape[1] == 1:
-            target = target.squeeze(1)
-        if self._choose_axis(output, target) == -1:
-            output = output.movedim(-1, 1)
-        if not torch.compiler.is_compiling():  # each new label would cost a compilation
-            self.class_count = output.shape[1]
-            self._check_labels()
-        return output, target.long()
-
-    def _choose_axis(self, output: Tensor, target: Tensor) -> int:
-        """torch puts classes second, and sequence models put them last. The shapes decide, once."""
-        axes = _axes_that_fit(output, target)
-        if not axes:
-            expected = (len(output), *output.shape[2:])
-            raise ValueError(
-                f"An output of shape {tuple(output.shape)} needs class labels of shape {expected}, "
-                f"or probabilities of its own shape; got {tuple(target.shape)}."
-            )
-        if len(axes) == 1:
-            self.class_axis = axes[0]
-        return 1 if output.ndim == 2 else self._axis(output)
-
-    def _check_labels(self) -> None:
-        if self.class_count is None:
-            return
-        if self._fraction is not None:
-            raise ValueError(
-                f"Class labels must be whole numbers, got {self._fraction:g}. For regression, use loss='mse'."
-            )
-        if self._lowest < 0 or self._highest >= self.class_count:
-            label = self._lowest if self._lowest < 0 else self._highest
-            raise ValueError(
-                f"The module has {self.class_count} outputs, so labels must run from 0 to "
-                f"{self.class_count - 1}; got label {label:g}. Renumber them with "
-                "numpy.unique(y, return_inverse=True)[1], or widen the last layer."
-            )
+        if target.shape != output.shape and not axes_that_fit(output, target):
+            raise _misfit(output, target, self.class_axis or 1)
+        scores, labels = output.movedim(self.axis, 1) if output.ndim > 2 else output, self.canonical(target)
+        if labels.shape != (scores.shape if labels.is_floating_point() else scores.shape[:1] + scores.shape[2:]):
+            raise _misfit(output, target, self.axis)
+        return scores, labels
 
 
-def _axes_that_fit(output: Tensor, labels: Tensor) -> list[int]:
-    without = {1: output.shape[:1] + output.shape[2:], -1: output.shape[:-1]}
-    return [axis for axis, shape in without.items() if shape == labels.shape]
+def axes_that_fit(output: Tensor, labels: Tensor) -> list[int]:
+    """The axes of an output that could hold the classes of these labels, which may have an axis of length 1."""
+    shapes: list[tuple[int, ...]] = [labels.shape]
+    if labels.ndim == output.ndim > 1:
+        if in_place := [a for a in (1, -1) if labels.shape[a] == 1 and _without(labels, a) == _without(output, a)]:
+            return in_place
+        shapes = [_without(labels, axis) for axis in (1, -1) if labels.shape[axis] == 1]
+    return [axis for axis in (1, -1) if output.ndim > 1 and _without(output, axis) in shapes]
 
 
-def as_column(values: Tensor) -> Tensor:
-    return values.unsqueeze(1) if values.ndim == 1 else values
+def sizes_of(tensor: Tensor) -> list[int]:
+    """The rows, and the other axes that are longer than 1. A column and a flat array have the same sizes."""
+    return [size for axis, size in enumerate(tensor.shape) if size != 1 or axis == 0]
 
 
-def check_same_shape(who: str, output: Tensor, target: Tensor) -> None:
-    if output.shape != target.shape:
+def check_labels(lowest: float, highest: float, class_count: int) -> None:
+    if lowest < 0 or highest >= class_count:
+        label = lowest if lowest < 0 else highest
         raise ValueError(
-            f"{who} needs outputs and targets of one shape, got {tuple(output.shape)} and "
-            f"{tuple(target.shape)} in a batch. Reshape the targets or change the last layer; "
-            "for class labels, use loss='cross_entropy'."
+            f"The module has {class_count} outputs, so labels must run from 0 to {class_count - 1}; got label "
+            f"{label:g}. Renumber them with numpy.unique(y, return_inverse=True)[1], or widen the last layer. "
+            f"If {label:g} marks padding or void, pass ignore_index={label:g} to compile."
         )
 
 
-def _full_precision(output: Tensor) -> torch.dtype:
-    return torch.promote_types(output.dtype, torch.float32)
+def _without(tensor: Tensor, axis: int) -> tuple[int, ...]:
+    return tensor.shape[:-1] if axis == -1 else tensor.shape[:1] + tensor.shape[2:]
+
+
+def _is_one_column(output: Tensor) -> bool:
+    return output.ndim <= 1 or output.shape[1:] == (1,)
+
+
+def _advanced(tensor: Tensor, axis: int, last: int) -> Tensor:
+    """Each entry along an axis in the place of the one before it, and `last` at the end."""
+    return functional.pad(tensor, (0, 0) * (tensor.ndim - axis - 1) + (-1, 1), value=last)
+
+
+def _misfit(output: Tensor, target: Tensor, axis: int) -> ValueError:
+    return ValueError(
+        f"An output of shape {tuple(output.shape)} needs class labels of shape {tuple(_without(output, axis))}, "
+        f"or probabilities of its own shape; got {tuple(target.shape)}."
+    )

@@ -1,14 +1,19 @@
 """The named metrics, as sums that add up exactly over batches and processes."""
 
 import math
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fitkit.objectives.outputs import OutputSpec, as_column, check_same_shape
+from fitkit._utils.types import StateDict
+from fitkit.data.batch import map_tensors, outline
+from fitkit.data.dist import DistContext
+from fitkit.objectives.head import Head
+from fitkit.objectives.outputs import Items
 
 Sums = tuple[Any, ...]
 
@@ -18,81 +23,122 @@ def wide(values: Tensor) -> Tensor:
     return values.to(torch.float32 if values.is_mps else torch.float64)
 
 
-def _hits(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
-    scores, labels, is_binary = output_spec.labelled_scores(output, target)
-    guesses = output_spec.says_yes(scores) if is_binary else scores.argmax(dim=1)
-    return guesses.eq(labels).count_nonzero(), labels.numel()
+def quotient(total: Any, count: Any) -> float:
+    return float(total) / float(count) if count else math.nan
 
 
-def _class_counts(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
-    """For each class that is scored: right guesses, all guesses and true rows."""
-    scores, labels, is_binary = output_spec.labelled_scores(output, target)
+def _hits(head: Head, output: Tensor, target: Tensor) -> Sums:
+    scores, labels, is_binary, kept = head.items(output, target)
+    hits = (head.spec.says_yes(scores) if is_binary else scores.argmax(dim=1)).eq(labels)
+    return (hits.count_nonzero(), labels.numel()) if kept is None else ((hits & kept).sum(), int(kept.sum()))
+
+
+def _counts(head: Head, items: Items, with_no: bool) -> Sums:
+    """For each class: right guesses, all guesses and true items. Of two classes, 0 is only scored `with_no`."""
+    scores, labels, is_binary, kept = items
     if is_binary:
-        guesses = output_spec.says_yes(scores)
+        guesses = head.spec.says_yes(scores)
+        sides = [(guesses, labels), (~guesses, ~labels)][: 1 + with_no]
+        masked = [(guess, label) if kept is None else (guess & kept, label & kept) for guess, label in sides]
+        guesses, labels = (torch.cat(parts, dim=1) for parts in zip(*masked, strict=True))
         return (guesses & labels).sum(dim=0), guesses.sum(dim=0), labels.sum(dim=0)
     guesses, ones, zeros = scores.argmax(dim=1), torch.ones_like(labels), labels.new_zeros(scores.shape[1])
     pairs = ((labels, (guesses == labels).long()), (guesses, ones), (labels, ones))
-    return tuple(zeros.index_add(0, *pair)[1 if len(zeros) == 2 else 0 :] for pair in pairs)
+    return tuple(zeros.index_add(0, *pair)[1 if len(zeros) == 2 and not with_no else 0 :] for pair in pairs)
 
 
-def _macro(recall_share: float, right: Tensor, guessed: Tensor, true: Tensor) -> float:
-    """Precision, F1 or recall, averaged over the classes that occur."""
+def _class_counts(head: Head, output: Tensor, target: Tensor, with_no: bool = False) -> Sums:
+    return _counts(head, head.items(output, target), with_no)
+
+
+def _macro(of_true: float, of_guessed: float, of_right: float, right: Tensor, guessed: Tensor, true: Tensor) -> float:
+    """Right guesses as a share of a mix of the counts, averaged over the classes that occur."""
     right, guessed, true = (counts.cpu().double() for counts in (right, guessed, true))
-    scores = (right / (recall_share * true + (1 - recall_share) * guessed)).nan_to_num()[guessed + true > 0]
+    scores = (right / (of_true * true + of_guessed * guessed + of_right * right)).nan_to_num()[guessed + true > 0]
     return float(scores.mean()) if len(scores) else 0.0
 
 
-def _errors(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Tensor:
-    if output_spec.family == "binary":
-        output = output_spec.probabilities(output)
-    output, target = as_column(output), as_column(target)
-    check_same_shape("A regression metric", output, target)
-    return wide(output - target.to(torch.promote_types(target.dtype, output.dtype)))
+def _mean_recall(right: Tensor, guessed: Tensor, true: Tensor) -> float:
+    return float((right.cpu().double() / true.cpu()).nanmean())
 
 
-def _error_sum(power: int, output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
-    errors = _errors(output_spec, output, target)
-    return (errors.abs() if power == 1 else errors.square()).sum(), errors.numel()
+def values_of(head: Head, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Predicted and true values of one shape, and which of them count."""
+    spec = head.spec.as_regressor()
+    if head.spec.kind == "binary" and not head.spec.is_inferred:
+        output = head.spec.probabilities(output)
+    output, target = spec.align(output, target)
+    kept = spec.kept(target)
+    return output, target, None if kept is None or kept.all() else kept
 
 
-def _moments(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
-    errors = _errors(output_spec, output, target)
+def _errors(head: Head, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    output, target, kept = values_of(head, output, target)
+    errors = wide(output - target.to(torch.promote_types(target.dtype, output.dtype)))
+    return (errors, target, None) if kept is None else (errors * kept, target * kept, kept)
+
+
+def _error_sum(power: int, head: Head, output: Tensor, target: Tensor) -> Sums:
+    errors, _, kept = _errors(head, output, target)
+    return (errors.abs() if power == 1 else errors.square()).sum(), errors.numel() if kept is None else int(kept.sum())
+
+
+def _moments(head: Head, output: Tensor, target: Tensor) -> Sums:
+    errors, truth, kept = _errors(head, output, target)
     columns = errors.shape[1] if errors.ndim == 2 else 1
-    errors, truth = errors.reshape(-1, columns), wide(target).reshape(-1, columns)
-    return errors.square().sum(dim=0), truth.sum(dim=0), truth.square().sum(dim=0), len(truth)
+    errors, truth = errors.reshape(-1, columns), wide(truth).reshape(-1, columns)
+    rows = len(truth) if kept is None else kept.reshape(-1, columns).sum(dim=0)
+    return errors.square().sum(dim=0), truth.sum(dim=0), truth.square().sum(dim=0), rows
 
 
-def _r2(squared_errors: Tensor, total: Tensor, squares: Tensor, rows: int) -> float:
+def _r2(squared_errors: Tensor, total: Tensor, squares: Tensor, rows: int | Tensor) -> float:
     spread = squares - total.square() / rows
     is_constant = spread <= 1e-14 * squares
-    return float(torch.where(is_constant, wide(squared_errors == 0), 1 - squared_errors / spread).mean())
+    return float(torch.where(is_constant, wide(squared_errors == 0), 1 - squared_errors / spread).nanmean())
 
 
-def quotient(total: Any, count: Any) -> float:
-    return float(total) / count if count else math.nan
+def _surprise(head: Head, output: Tensor, target: Tensor) -> Sums:
+    """The sum of the true labels' negative log-probabilities."""
+    if head.spec.as_classifier(output).kind == "binary":
+        scores, labels, _, kept = head.items(output, target)
+        yes = head.spec.probabilities(wide(scores))
+        logs = torch.where(labels, yes, 1 - yes).log()
+        logs = logs if kept is None else logs[kept]
+    else:
+        scores, labels, _, _ = head.items(output, target)
+        logs = head.spec.log_probabilities(scores).gather(1, labels.unsqueeze(1))
+    return -wide(logs).sum(), logs.numel()
 
 
-def _scores_and_labels(output_spec: OutputSpec, output: Tensor, target: Tensor) -> Sums:
-    scores, labels, is_binary = output_spec.labelled_scores(output, target)
-    scores = output_spec.probabilities(wide(scores), axis=1)
+def _perplexity(total: Tensor, count: int) -> float:
+    return float(torch.tensor(quotient(total, count), dtype=torch.float64).exp())
+
+
+def _scores_and_labels(head: Head, output: Tensor, target: Tensor) -> Sums:
+    scores, labels, is_binary, kept = head.items(output, target)
+    scores = head.spec.probabilities(wide(scores))
     if not is_binary:
         labels = labels.unsqueeze(1) == torch.arange(scores.shape[1], device=labels.device)
         scores, labels = (part[:, 1 if part.shape[1] == 2 else 0 :] for part in (scores, labels))
-    return [scores], [labels]  # lists add up by joining: a ranking needs every row
+    # Lists add up by joining, since a ranking needs every row. No probability is negative, so -1 marks the ignored.
+    return [scores if kept is None else scores.masked_fill(~kept, -1)], [labels]
 
 
-def _auroc(scores: list[Tensor], labels: list[Tensor]) -> float:
-    from torchmetrics.functional.classification import binary_auroc
+def _ranking(name: str, needs_both: bool, scores: list[Tensor], labels: list[Tensor]) -> float:
+    """One of torchmetrics' measures of a ranking, averaged over the columns for which it is defined."""
+    from torchmetrics.functional import classification
 
     columns = zip(*(torch.cat([piece.cpu() for piece in part]).T for part in (scores, labels)), strict=True)
-    areas = [float(binary_auroc(s, y.long(), validate_args=False)) for s, y in columns if 0 < y.sum() < len(y)]
+    pairs = ((score[score != -1], label[score != -1].long()) for score, label in columns)
+    measure = partial(getattr(classification, name), validate_args=False)
+    areas = [float(measure(s, y)) for s, y in pairs if y.any() and not (needs_both and y.all())]
     return sum(areas) / len(areas) if areas else math.nan
 
 
 class Definition(NamedTuple):
     """A metric as sums that add up over batches and processes, and the value that follows from them."""
 
-    sums: Callable[[OutputSpec, Tensor, Tensor], Sums]
+    sums: Callable[[Head, Tensor, Tensor], Sums]
     value: Callable[..., float]
     direction: str
     needs_classes: bool = False
@@ -100,11 +146,54 @@ class Definition(NamedTuple):
 
 NAMED = {
     "accuracy": Definition(_hits, quotient, "max", True),
-    "f1": Definition(_class_counts, partial(_macro, 0.5), "max", True),
-    "precision": Definition(_class_counts, partial(_macro, 0.0), "max", True),
-    "recall": Definition(_class_counts, partial(_macro, 1.0), "max", True),
-    "auroc": Definition(_scores_and_labels, _auroc, "max", True),
+    "balanced_accuracy": Definition(partial(_class_counts, with_no=True), _mean_recall, "max", True),
+    "f1": Definition(_class_counts, partial(_macro, 0.5, 0.5, 0), "max", True),
+    "precision": Definition(_class_counts, partial(_macro, 0, 1, 0), "max", True),
+    "recall": Definition(_class_counts, partial(_macro, 1, 0, 0), "max", True),
+    "dice": Definition(_class_counts, partial(_macro, 0.5, 0.5, 0), "max", True),
+    "iou": Definition(_class_counts, partial(_macro, 1, 1, -1), "max", True),
+    "auroc": Definition(_scores_and_labels, partial(_ranking, "binary_auroc", True), "max", True),
+    "average_precision": Definition(
+        _scores_and_labels, partial(_ranking, "binary_average_precision", False), "max", True
+    ),
+    "perplexity": Definition(_surprise, _perplexity, "min", True),
     "mae": Definition(partial(_error_sum, 1), quotient, "min"),
+    "mse": Definition(partial(_error_sum, 2), quotient, "min"),
     "rmse": Definition(partial(_error_sum, 2), lambda total, count: math.sqrt(quotient(total, count)), "min"),
     "r2": Definition(_moments, _r2, "max"),
 }
+
+
+class NamedTracker:
+    """The sums of one named metric."""
+
+    def __init__(self, name: str, head: Head, device: torch.device) -> None:
+        self.name, self.definition, self.head, self.device = name, NAMED[name], head, device
+        self._sums: Sums = ()
+
+    def reset(self) -> None:
+        self._sums = ()
+
+    def update(self, output: Any, target: Any) -> None:
+        if target is None:
+            raise ValueError("Metrics need targets, but the data has inputs only. Pass (X, y).")
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            raise TypeError(
+                f"{self.name!r} needs one tensor of outputs and one of targets, got {outline(output)} and "
+                f"{outline(target)}. Name the output that it scores, as in metrics={{0: [{self.name!r}]}}."
+            )
+        self._sums = _added(self._sums, self.definition.sums(self.head, output, target))
+
+    def compute(self, dist: DistContext) -> float:
+        sums = self._sums if dist.size == 1 else reduce(_added, dist.gather(self.state_dict()["sums"]))
+        return self.definition.value(*sums) if sums else math.nan
+
+    def state_dict(self) -> StateDict:
+        return {"sums": map_tensors(Tensor.cpu, self._sums)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._sums = map_tensors(lambda part: part.to(self.device), state["sums"])
+
+
+def _added(first: Sums, second: Sums) -> Sums:
+    return tuple(map(operator.iadd, first, second)) if first and second else first or second

@@ -135,11 +135,13 @@ class LabelSmoothing(Setting):
     refusal = "it needs the loss 'cross_entropy', 'nll', 'bce' or 'bce_with_logits', not {loss}"
 
     def read(self, settings: "Settings") -> Values:
-        loss = settings.loss
-        return {"loss": loss.smoothing} if loss.is_torch and loss.output_spec.family != "values" else {}
+        losses = settings.objective.heads.losses.items()
+        return {name or "loss": loss.smoothing for name, loss in losses if loss.can_smooth}
 
     def write(self, settings: "Settings", values: Values) -> None:
-        settings.loss.smoothing = values["loss"]
+        for name, loss in settings.objective.heads.losses.items():
+            if loss.can_smooth:
+                loss.smoothing = values[name or "loss"]
 
 
 TABLE: dict[str, Setting] = {
@@ -179,7 +181,7 @@ class Settings:
 
     def __init__(self, objective: Objective, optimizers: Optimizers, no_decay: Iterable[str]) -> None:
         module = objective.module
-        self.module, self.optimizers, self.loss = module, optimizers, objective.loss
+        self.module, self.optimizers, self.objective = module, optimizers, objective
         self.dropouts = _dropouts(module)
         self.rules: dict[str, Values] = {}
         self.exempt = _exempt(module, no_decay)
@@ -250,7 +252,7 @@ class Settings:
     def _read(self, name: str) -> Values:
         values = check_name(name).read(self)
         if not values:
-            reason = TABLE[name].refusal.format(optimizer=self.optimizers.name, loss=self.loss.name)
+            reason = TABLE[name].refusal.format(optimizer=self.optimizers.name, loss=self.objective.name)
             raise ValueError(f"{name} cannot be set: {reason}.")
         return values
 

@@ -1,0 +1,165 @@
+"""Losses that fitkit cannot look into. They get the output and the targets as they were given."""
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fitkit._utils.checks import one_of
+from fitkit.data.batch import Batch, count_rows, leaves, outline
+from fitkit.objectives.columns import ColumnRule
+from fitkit.objectives.losses import MEANINGS, NAMED, Loss, TorchLoss, counted
+from fitkit.objectives.outputs import OutputSpec
+from fitkit.objectives.weights import Count, mass_of
+
+# torch's losses of more than two tensors: each one's function, and what it takes from outputs and targets.
+_OF_SEVERAL: dict[type[nn.Module], tuple[Any, str]] = {
+    nn.CTCLoss: (functional.ctc_loss, "log_probs, and targets of (labels, input_lengths, target_lengths)"),
+    nn.GaussianNLLLoss: (functional.gaussian_nll_loss, "outputs of (mean, variance), and targets"),
+    nn.CosineEmbeddingLoss: (functional.cosine_embedding_loss, "two outputs, and targets of 1 or -1"),
+    nn.MarginRankingLoss: (functional.margin_ranking_loss, "two outputs, and targets of 1 or -1"),
+    nn.TripletMarginLoss: (functional.triplet_margin_loss, "outputs of (anchor, positive, negative)"),
+    nn.TripletMarginWithDistanceLoss: (
+        functional.triplet_margin_with_distance_loss,
+        "outputs of (anchor, positive, negative)",
+    ),
+}
+
+
+@dataclass
+class _Habits:
+    """What the first calls of a function have shown. A change here does not alter what a call computes."""
+
+    columns: ColumnRule
+    gives_rows: bool = False
+
+
+class FunctionLoss(Loss):
+    """The user's function or module, which returns a mean, or one loss for each row or item."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self.habits = _Habits(ColumnRule())
+        self._is_torch_subclass = isinstance(function, (*MEANINGS, *_OF_SEVERAL))
+
+    @property
+    def can_smooth(self) -> bool:
+        return isinstance(self.function, nn.CrossEntropyLoss)
+
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+        function = self.function
+        if self._is_torch_subclass:
+            options: dict[str, object] = {"label_smoothing": self.smoothing * training} if self.can_smooth else {}
+            if self.kind == "classes":
+                options["ignore_index"] = spec.ignore_index
+            if batch.weight is not None and self._weighs_items_alike():
+                options["reduction"] = "none"
+            function = self._variant(**options)
+        values = self.habits.columns(partial(self._call, function), output, batch.y)
+        if not isinstance(values, Tensor):
+            raise TypeError(f"The loss must be a tensor, got {outline(values)}.")
+        if values.ndim == 0 and batch.weight is None:
+            return values
+        if isinstance(batch.y, Tensor) and batch.y.ndim and len(batch.y) < batch.y.numel():
+            self.habits.gives_rows = values.numel() == len(batch.y)
+        return self.reduce(spec, values, batch, masks)[0]
+
+    def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
+        if not (self.habits.gives_rows and isinstance(batch.y, Tensor)):
+            return super().count(spec, batch, masks)
+        items = batch.y.reshape(len(batch.y), -1)
+        kept = counted(spec, items) if masks else None
+        mass = mass_of(items[:, 0], None if kept is None else kept.any(dim=1), batch.weight)
+        return len(items) if mass is None else mass.sum()
+
+    def _call(self, function: Any, output: Any, target: Any) -> Any:
+        return function(output, target)
+
+    def _weighs_items_alike(self) -> bool:
+        """Whether the loss is the plain mean of what it gives with reduction="none"."""
+        has_class_weights = self.kind == "classes" and self.function.weight is not None
+        return self.reduction == "mean" and not has_class_weights and not isinstance(self.function, nn.CTCLoss)
+
+
+class SpreadLoss(FunctionLoss):
+    """One of torch's losses of three or four tensors, which come from a tuple of outputs or of targets."""
+
+    def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
+        if isinstance(self.function, nn.CTCLoss):  # the labels may be joined end to end, but not their lengths
+            return len(leaves(batch.y)[-1])
+        if isinstance(self.function, nn.GaussianNLLLoss) or batch.weight is not None:
+            return super().count(spec, batch, masks)
+        return count_rows(batch)
+
+    def _call(self, function: Any, output: Any, target: Any) -> Any:
+        outputs, targets = leaves(output), leaves(target)
+        match function, outputs, targets:
+            case nn.CTCLoss(), [log_probs], [labels, input_lengths, target_lengths]:
+                return function(log_probs, labels, input_lengths, target_lengths)
+            case nn.CTCLoss(), [log_probs, input_lengths], [labels, target_lengths]:
+                return function(log_probs, labels, input_lengths, target_lengths)
+            case nn.GaussianNLLLoss(), [mean, variance], [truth]:
+                truth = truth.reshape(mean.shape) if truth.squeeze().shape == mean.squeeze().shape else truth
+                if truth.shape == mean.shape:
+                    return function(mean, truth, variance)
+            case nn.CosineEmbeddingLoss(), [first, second], [sign]:
+                return function(first, second, sign.flatten())
+            case nn.MarginRankingLoss(), [first, second], [sign] if sign.numel() == first.numel():
+                return function(first, second, sign.reshape(first.shape))
+            case nn.TripletMarginLoss() | nn.TripletMarginWithDistanceLoss(), [_, _, _], _:
+                return function(*outputs)
+        takes = next(takes for kind, (_, takes) in _OF_SEVERAL.items() if isinstance(function, kind))
+        raise ValueError(
+            f"{self.name} takes {takes}; got {outline(output)} and targets of {outline(target)}. For another "
+            "arrangement, wrap it: loss=lambda output, target: criterion(output[0], target, ...)."
+        )
+
+
+def as_loss(given: Any) -> Loss:
+    """The loss that `compile` was given for one output."""
+    if given is None:
+        return Loss()
+    function = _resolved(given)
+    if _is_unchanged(function, MEANINGS):
+        return TorchLoss(function)
+    if _is_unchanged(function, _OF_SEVERAL):
+        return SpreadLoss(function)
+    _check_arguments(function)
+    return FunctionLoss(function)
+
+
+def _resolved(given: Any) -> Any:
+    if isinstance(given, str):
+        one_of("A loss given by name", given.lower(), NAMED)
+        return NAMED[given.lower()][0]()
+    if isinstance(given, type):
+        return given()
+    if not callable(given):
+        raise TypeError(f"A loss must be a name, a torch loss, a function or None; got {given!r}.")
+    twins = (*NAMED.values(), *((kind, function) for kind, (function, _) in _OF_SEVERAL.items()))
+    return next((kind() for kind, function in twins if given is function), given)
+
+
+def _is_unchanged(function: Any, kinds: dict[type[nn.Module], Any]) -> bool:
+    """Whether this is one of torch's losses, or a subclass that computes the same."""
+    own = type(function)
+    is_same = (isinstance(function, k) and (own.forward, own.__call__) == (k.forward, k.__call__) for k in kinds)
+    return any(is_same) and "forward" not in vars(function)
+
+
+def _check_arguments(function: Any) -> None:
+    called = function.forward if isinstance(function, nn.Module) else function
+    try:
+        signature = inspect.signature(called)
+    except ValueError:  # a built-in function has none
+        return
+    try:
+        signature.bind("output", "target")
+    except TypeError:
+        raise TypeError(
+            f"A loss is called as loss(output, target), but this one takes ({', '.join(signature.parameters)}). Wrap "
+            "it to hand over the parts, as in loss=lambda output, target: function(output[0], target, output[1])."
+        ) from None

@@ -1,0 +1,138 @@
+"""Common mistakes in a module, which would otherwise train without complaint and learn the wrong thing."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fitkit._utils import private
+from fitkit._utils.names import abridged
+from fitkit.data.batch import leaves
+from fitkit.objectives.outputs import Outputs
+
+# Operators by their names in lower case, without underscores. After one of these, the values still mean the same.
+_REARRANGING = frozenset(
+    "view unsafeview reshape reshapealias squeeze unsqueeze permute transpose t expand select slice index "  # noqa: SIM905
+    "indexselect clone tocopy alias detach split splitwithsizes unbind mean".split()
+)
+_PROBABILITIES = ("sigmoid", "softmax", "safesoftmax")
+_RAW = ("addmm", "mm", "bmm", "convolution", "embedding", "relu", "tanh", "nativebatchnorm", "nativelayernorm")
+_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+class LastOperators(private.DispatchMode):
+    """Notes the operator that made each tensor, where there is no autograd graph to tell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made_by = WeakIdKeyDictionary()
+
+    def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        name = _plain(operator.__name__.partition(".")[0])
+        is_bias = name == "add" and isinstance(args[1], nn.Parameter)
+        if (name in _REARRANGING or is_bias) and isinstance(args[0], Tensor):
+            name = self.made_by.get(args[0], "")
+        for tensor in leaves(result):
+            if isinstance(tensor, Tensor):
+                self.made_by[tensor] = name
+        return result
+
+
+@contextmanager
+def finding_last_operators() -> Iterator[Callable[[Tensor], str]]:
+    """Around a forward pass. Gives the name of the last operator that changed the values of an output."""
+    if torch.is_grad_enabled():
+        yield _last_in_graph
+        return
+    watch = LastOperators()
+    with torch.compiler.set_stance("force_eager"), watch:
+        yield lambda output: watch.made_by.get(output, "")
+
+
+def check_activation(operator: str, takes: Outputs | None, loss: str) -> None:
+    if takes == "logits" and operator in _PROBABILITIES:
+        name = operator.removeprefix("safe")
+        other = " or use loss='bce'" if name == "sigmoid" else ""
+        raise ValueError(
+            f"The module ends in a {name}, but {loss} takes logits and applies its own. Remove the {name} from "
+            f"forward{other}; predict_proba gives the probabilities. If it is meant, pass outputs='logits' to compile."
+        )
+    if takes == "log_probs" and operator in (*_PROBABILITIES, *_RAW):
+        gives = "probabilities" if operator in _PROBABILITIES else "logits"
+        raise ValueError(
+            f"{loss} takes log-probabilities, but the module gives {gives}. End forward with log_softmax, or use "
+            "loss='cross_entropy' on logits. If it is meant, pass outputs='log_probs' to compile."
+        )
+
+
+@contextmanager
+def refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
+    """Around a backward pass. Refuses parameters that it reaches, but that the module keeps in a plain list or dict."""
+    own = set(module.parameters())
+    hidden = {
+        parameter: f"{path}.{name}".lstrip(".")
+        for path, layer in module.named_modules()
+        for name in vars(layer).keys() - _OWN_ATTRIBUTES
+        for parameter in _parameters_in(vars(layer)[name], depth=3)
+        if parameter not in own and parameter.requires_grad
+    }
+    reached: set[str] = set()
+    hooks = [parameter.register_hook(lambda _, name=name: reached.add(name)) for parameter, name in hidden.items()]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if reached:
+        raise ValueError(
+            f"The module keeps {abridged(sorted(reached))} in a plain list, tuple or dict, so torch does not know "
+            "those parameters, and they would be neither trained nor saved. Use nn.ModuleList, nn.ModuleDict or "
+            "nn.ParameterList. If they are not meant to train, call requires_grad_(False) on them."
+        )
+
+
+class ReadWatch(TorchFunctionMode):
+    """Notices whether any of torch's functions computes with one tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor, self.was_read = tensor, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_question = isinstance(result, int | torch.Size | torch.dtype | torch.device)
+        self.was_read |= not is_question and any(leaf is self.tensor for leaf in leaves((args, kwargs)))
+        return result
+
+
+def _last_in_graph(output: Tensor) -> str:
+    node = output.grad_fn
+    while node is not None:
+        name = _plain(re.sub(r"Backward\d*$", "", node.name()))
+        sources = [source for source, _ in node.next_functions]
+        is_bias = name == "add" and hasattr(sources[1], "variable")
+        if name not in _REARRANGING and not is_bias:
+            return name
+        node = sources[0]
+    return ""
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def _parameters_in(value: object, depth: int) -> Iterator[nn.Parameter]:
+    if isinstance(value, nn.Parameter):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif depth and isinstance(value, list | tuple | set | dict):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            if not isinstance(item, int | float | str):
+                yield from _parameters_in(item, depth - 1)
