@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -24,6 +24,7 @@ from fitkit.data.dist import is_first_rank, join_job
 from fitkit.data.fit_data import open_fit_data
 from fitkit.data.forms import Batching, BatchSize, Data, open_source
 from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, like_inputs
+from fitkit.data.rows import Collate
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
 from fitkit.display.progress import Verbose, progress_for
@@ -115,6 +116,7 @@ class Model:
         outputs: Outputs | PerOutput[Outputs] | None = None,
         ignore_index: int | PerOutput[int] | None = None,
         shift_labels: bool | PerOutput[bool] | None = None,
+        prepare: Callable[[Any], object] | None = None,
         no_decay: Iterable[str] = (),
         augment: Callable[[Batch], Batch] | None = None,
         scheduler: SchedulerLike | None = None,
@@ -139,6 +141,7 @@ class Model:
             outputs: `"logits"`, `"log_probs"` or `"probs"`, where a custom loss hides which.
             ignore_index: The label that counts in no loss or metric. For classes it is -100 unless given.
             shift_labels: Score position t against label t + 1, as Hugging Face's causal models do by default.
+            prepare: A function from whatever a loader or Dataset yields as a batch to `(x, y)` or a `Batch`.
             no_decay: `"bias"`, `"norm"` or name globs, exempt from weight decay.
             augment: A function from a `Batch` to a `Batch`, for training only.
             scheduler: `"one_cycle"`, or a function from the optimizer to a torch scheduler.
@@ -150,7 +153,7 @@ class Model:
             **settings: `lr`, `dropout`, `l1`, `max_weight_norm` or `label_smoothing`, as for `set`.
         """
         self._check_idle("compile")
-        options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast)
+        options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast, prepare)
         heads = Heads(self.module, loss, loss_weights, outputs, ignore_index, shift_labels, augment is not None)
         heads.inherit(self._heads)
         named = Metrics(metrics, heads, taken=TABLE)
@@ -188,6 +191,7 @@ class Model:
         callbacks: Callbacks = (),
         *,
         batch_size: BatchSize = None,
+        collate_fn: Collate | None = None,
         shuffle: bool = True,
         seed: int | None = None,
         class_weight: ClassWeightSpec | None = None,
@@ -200,11 +204,12 @@ class Model:
         """Train from the present weights and optimizer state, and return a new History.
 
         Args:
-            train: `(x, y)`, a bare `x`, a `Batch`, a Dataset, a DataLoader or an iterable of batches.
+            train: `(x, y)`, a bare `x`, a `Batch`, a Dataset, a list of rows, a DataLoader or an iterable of batches.
             val: The same, or the fraction of `train` to hold out.
             epochs: How many.
             callbacks: Callbacks, in lists that may nest.
             batch_size: 32 unless given, or `"full"`. A loader keeps its own.
+            collate_fn: Makes a batch from a list of the rows of a Dataset or list, as in a DataLoader.
             shuffle: Draw a new order for each epoch. A loader keeps its own.
             seed: Fixes order and dropout, and leaves the global generators alone.
             class_weight: `{class: weight}` or `"balanced"`, for the training loss.
@@ -216,32 +221,49 @@ class Model:
         """
         self._check_idle("fit")
         setup = self._ready("fit")
-        config = FitConfig(epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight)
+        config = FitConfig(
+            epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight, collate_fn
+        )
         spec = setup.options.scheduler
         scheduler = TorchScheduler(spec, setup.settings, setup.options.accumulate) if spec else None
         return self._fit(train, val, config, check_finite, [callbacks, scheduler, progress_for(verbose)])
 
-    def evaluate(self, data: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> dict[str, float]:
+    def evaluate(
+        self, data: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
+    ) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
         setup = self._ready("evaluate")
         accelerator = Accelerator(setup.options.fast)
-        source = accelerator.source(open_source(data, self._schema(check_finite, setup), Batching(batch_size)))
+        batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
+        source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
         plain = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=accelerator.watch.before_user_code)
         return accelerator.evaluator(plain)()
 
-    def predict(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
+    def predict(
+        self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
+    ) -> Predictions:
         """The raw outputs, one per row and in order. A tuple `x` means several inputs.
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
-        return self._predict(x, batch_size, check_finite, lambda output: output)
+        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, lambda output: output)
 
-    def predict_proba(self, x: Data, *, batch_size: BatchSize = None, check_finite: bool = True) -> Predictions:
+    def predict_proba(
+        self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
+    ) -> Predictions:
         """Probabilities, in the shape of the outputs."""
-        return self._predict(x, batch_size, check_finite, partial(probabilities, self._heads))
+        return self._predict(
+            x, Batching(batch_size, collate_fn=collate_fn), check_finite, partial(probabilities, self._heads)
+        )
 
     def predict_classes(
-        self, x: Data, *, threshold: float | None = None, batch_size: BatchSize = None, check_finite: bool = True
+        self,
+        x: Data,
+        *,
+        threshold: float | None = None,
+        batch_size: BatchSize = None,
+        collate_fn: Collate | None = None,
+        check_finite: bool = True,
     ) -> Predictions:
         """The likeliest class of each row, or 0 and 1 for each yes-or-no output.
 
@@ -249,7 +271,9 @@ class Model:
         """
         if threshold is not None:
             threshold = number("threshold", threshold, below=1, positive=True)
-        return self._predict(x, batch_size, check_finite, partial(classes, self._heads, threshold))
+        return self._predict(
+            x, Batching(batch_size, collate_fn=collate_fn), check_finite, partial(classes, self._heads, threshold)
+        )
 
     def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
@@ -268,6 +292,7 @@ class Model:
         steps: int = 100,
         *,
         batch_size: BatchSize = None,
+        collate_fn: Collate | None = None,
         shuffle: bool = True,
         seed: int | None = None,
         class_weight: ClassWeightSpec | None = None,
@@ -280,7 +305,9 @@ class Model:
         self._check_idle("find_lr")
         setup = self._ready("find_lr")
         steps = whole_number("steps", steps, least=10)
-        config = FitConfig(steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight)
+        config = FitConfig(
+            steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight, collate_fn
+        )
         # A stand-in takes the History, so that this model keeps that of its last fit.
         return search_lr(setup, partial(copy.copy(self)._fit, train, None, config, check_finite), start, end, steps)
 
@@ -323,8 +350,9 @@ class Model:
         setup.check_trainable(dist)
         config.check_data(train, val)
         accelerator = Accelerator(setup.options.fast, trains=True)
-        batching = Batching(config.batch_size, config.shuffle, dist=dist)
-        data = open_fit_data(train, val, self._schema(check_finite, setup), batching, accelerator.source)
+        batching = Batching(config.batch_size, config.shuffle, dist=dist, collate_fn=config.collate_fn)
+        schema = self._schema(check_finite, setup)
+        data = open_fit_data(train, val, schema, batching, accelerator.source, self._heads.are_classes)
         compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
         step = accelerator.step(TrainStep(setup, dist, compute))
         plain = evaluators_for(setup, config, data, step.before_user_code)
@@ -346,12 +374,12 @@ class Model:
             self._fit_state = None
 
     def _predict(
-        self, x: Data, batch_size: BatchSize, check_finite: bool, read: Callable[[Predictions], Predictions]
+        self, x: Data, batching: Batching, check_finite: bool, read: Callable[[Predictions], Predictions]
     ) -> Predictions:
         check_keeps_order(x)
         options = self._setup.options if self._setup else TrainOptions()
-        accelerator, inputs = Accelerator(options.fast), as_inputs(x)
-        source = accelerator.source(open_source(inputs, self._schema(check_finite, None), Batching(batch_size)))
+        accelerator, inputs = Accelerator(options.fast), as_inputs(x, batching.collate_fn is not None)
+        source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
         rng = self._rng_to_keep(source)
         plain = Predictor(self.module, self.device, options, source, read, rng)
         return like_inputs(accelerator.predictor(plain)(), inputs)
@@ -362,6 +390,8 @@ class Model:
 
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
+        if self._setup:
+            schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
         if setup:
             setup.objective.prepare(self.device, schema.target_dtype)
             schema.validate_targets, schema.needs_targets = setup.objective.validate_targets, setup.objective.is_torch

@@ -13,6 +13,7 @@ from fitkit._utils.checks import require
 from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState
 from fitkit.data.batch import Batch
 from fitkit.data.forms import BatchSize
+from fitkit.data.leaks import check_not_timed
 from fitkit.engine.callback_list import Callbacks
 from fitkit.model import Model
 from fitkit.optim.optimizers import OptimizerLike
@@ -84,6 +85,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"The module must give {n_outputs} outputs for each row, got shape {found}.")
         self.model_ = model
 
+    def _check_not_timed(self, X: ArrayLike, y: ArrayLike) -> None:
+        """scikit-learn's own checks drop the index, so `fit` would not see it."""
+        for name, array in {"X": X, "y": y}.items() if self.val is not None else ():
+            check_not_timed(
+                name, array, "Leave val out and use TimeSeriesSplit, or drop the index if order is no matter."
+            )
+
     def _outputs(self, X: ArrayLike) -> NDArray[np.float64]:
         check_is_fitted(self)
         features = validate_data(self, X, reset=False, dtype=_FLOATS)
@@ -108,6 +116,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "Classifier":
+        self._check_not_timed(X, y)
         features, labels = validate_data(self, X, y, dtype=_FLOATS)
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
@@ -132,6 +141,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> "Regressor":
+        self._check_not_timed(X, y)
         features, y = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
         y = np.asarray(y, dtype=np.float64)
         mean, spread = y.mean(axis=0), np.where(np.ptp(y, axis=0) > 0, y.std(axis=0), 1.0)

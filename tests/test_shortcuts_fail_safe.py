@@ -283,9 +283,10 @@ def test_only_the_rows_that_a_loader_yields_are_checked(make, shortcuts):
     features[[0, 95]], labels[[0, 95]] = torch.nan, 7
     runs = [model(fast=fast) for fast in (True, False)]
     for fitted in runs:
-        fit(fitted, make(TensorDataset(features, labels)), make(TensorDataset(features, labels)), 2, seed=0)
+        train, val = (make(TensorDataset(features, labels)) for _ in range(2))
+        fit(fitted, train, None if val.drop_last else val, 2, seed=0)  # validation drops no row
     assert_same_weights(*runs)
-    assert shortcuts["passes of a loader as arrays"] == 4
+    assert shortcuts["passes of a loader as arrays"] == (2 if val.drop_last else 4)
     features[41, 2] = torch.inf
     with pytest.raises(ValueError, match="inf at row 41, column 2"):
         fit(model(), make(TensorDataset(features, labels)))

@@ -52,6 +52,7 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
         "modes": {"training": old["modes"]},
         "step": {"masks": masks, "updates": step["updates"], "plain_steps_left": 0},
         "callbacks": old["callbacks"],
+        "holdout": {"are_classes": True, "is_version_1": True},  # it took any repeated whole numbers for classes
     }
     ranks = [
         {

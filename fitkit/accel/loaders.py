@@ -17,8 +17,9 @@ from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import Batch, as_batch
 from fitkit.data.columns import Rows, is_trainable
-from fitkit.data.forms import collate, draw_seed
+from fitkit.data.forms import draw_seed
 from fitkit.data.loaders import LoaderSource
+from fitkit.data.rows import collate
 from fitkit.data.table import Table
 
 _SAMPLERS = (
@@ -48,8 +49,9 @@ class UnwrappedLoader(Watched):
 
     def as_arrays(self) -> ReadAhead | None:
         if self._checked_at != self.watch.runs:
-            loader = self.plain.iterable
-            tensors = _tensors_of(loader.dataset) if isinstance(loader, DataLoader) and _is_plain(loader) else None
+            loader: Any = self.plain.iterable
+            is_plain = isinstance(loader, DataLoader) and _is_plain(loader) and self.plain.schema.prepare is None
+            tensors = _tensors_of(loader.dataset) if is_plain else None
             if tensors is None:
                 self._arrays = None
             elif not (self._arrays and isinstance(known := self._arrays.plain, _LoaderArrays) and known.is_current()):

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import is_dataclass
 from numbers import Number
+from statistics import mode
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fitkit._utils.names import abridged
+
+_TARGET_KEYS = ("y", "label", "target", "targets")
 
 
 class Batch(NamedTuple):
@@ -21,6 +24,14 @@ class Batch(NamedTuple):
     x: Any
     y: Any = None
     weight: Any = None
+
+
+class Inputs(dict[Any, Any]):
+    """A dict of inputs whose entries differ in length, with the number of rows as its source knows it."""
+
+    def __init__(self, entries: Mapping[Any, Any], rows: int) -> None:
+        super().__init__(entries)
+        self.rows = rows
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool = True) -> Any:
@@ -89,13 +100,33 @@ def outline(value: Any) -> str:
 
 
 def count_rows(batch: Batch) -> int:
-    """The length of the targets, or else of the inputs."""
-    for leaf in (batch.y,) if isinstance(batch.y, Tensor) else leaves((batch.y, batch.x)):
-        if isinstance(leaf, PackedSequence):
-            return int(leaf.batch_sizes[0])
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            return leaf.shape[0]
+    """The length of the targets, or else of the inputs. In a dict, that is the length that most entries have."""
+    if isinstance(batch.y, Tensor) and batch.y.ndim:
+        return batch.y.shape[0]
+    for part in (target_of(batch), batch.x):
+        if isinstance(part, Inputs):
+            return part.rows
+        if isinstance(part, Mapping) and (lengths := entry_lengths(part)):
+            named = (lengths[key] for key in _TARGET_KEYS if key in lengths)
+            return next(named, None) or mode([length for length in lengths.values() if length != 1] or [1])
+        if isinstance(part, list) and part and isinstance(part[0], Mapping | str):  # one for each row
+            return len(part)
+        for leaf in leaves(part):
+            if (length := _length(leaf)) is not None:
+                return length
     return 1
+
+
+def entry_lengths(entries: Mapping[Any, Any]) -> dict[Any, int]:
+    return {key: length for key, entry in entries.items() if (length := _length(entry)) is not None}
+
+
+def _length(leaf: Any) -> int | None:
+    if isinstance(leaf, Tensor):
+        return leaf.shape[0] if leaf.ndim else None
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[0])
+    return getattr(leaf, "num_graphs", None)  # a batch of torch_geometric
 
 
 def target_of(batch: Batch) -> Any:

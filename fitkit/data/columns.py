@@ -1,7 +1,6 @@
 """One array of the user's, read in pieces so that it is neither copied whole nor written to."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fitkit._utils import private
-from fitkit._utils.names import abridged
+from fitkit.data.frames import arrays_of, check_not_lazy, is_frame
 
 SCAN_BYTES = 8 << 20
 SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
@@ -65,6 +64,24 @@ class Column:
             whole[rows] = piece
         return Column(whole, self.dtype)
 
+    def check_whole_numbers(self, name: str, feature_names: list[str] | None) -> None:
+        """Refuse a column of whole numbers, which may be ids, that this dtype would round into one another."""
+        exact = Column(self.values, torch.float64)
+        limit = 2 / torch.finfo(self.dtype).eps
+        is_whole: Any = True
+        is_rounded: Any = False
+        for _, piece in exact.scan():
+            piece = piece.reshape(-1, self.shape[-1] if len(self.shape) > 1 else 1)
+            is_whole = is_whole & ~(piece.frac().abs() > 0).any(dim=0)
+            is_rounded = is_rounded | ((piece.abs() > limit) & (piece.to(self.dtype) != piece)).any(dim=0)
+        if len(places := (is_whole & is_rounded).nonzero()):
+            place = int(places[0])
+            raise ValueError(
+                f"Column {repr(feature_names[place]) if feature_names else place} of {name} has whole numbers above "
+                f"{limit:,.0f}, which {self.dtype} cannot keep apart, and the module has an embedding. Pass ids as an "
+                "integer input of their own, as in ((ids, features), y). If they are amounts, convert them to float32."
+            )
+
     def check_finite(self, name: str, feature_names: list[str] | None, rows: Tensor | None = None) -> None:
         for span, piece in self.scan(rows) if self.dtype.is_floating_point else ():
             # A sum is the cheapest pass that notices, and needs no memory.
@@ -91,23 +108,22 @@ def is_trainable(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and private.base_of(tensor).is_leaf)
 
 
-def is_pandas(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
-
-
-def numbers_of(name: str, raw: Any) -> Any:
-    """`raw` as a tensor or a numeric NumPy array, sharing its memory where that is possible."""
+def numbers_of(name: str, raw: Any, order: list[int] | None = None) -> Any:
+    """`raw` as a tensor or a numeric NumPy array, sharing its memory where possible. `order` is a frame's columns'."""
     values: Any
     if isinstance(raw, Tensor):
         values = raw if is_trainable(raw) else raw.detach()
-    elif is_pandas(raw):
-        values = _numbers_of_pandas(name, raw)
+    elif is_frame(raw):
+        arrays = [_numeric(label, array) for label, array in arrays_of(name, raw, order)]
+        if len(arrays) > 1:
+            arrays = [np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)]
+        values = arrays[0]
     elif hasattr(raw, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or a Dataset of its rows.")
     elif isinstance(raw, np.ma.MaskedArray):
         values = np.ma.filled(raw.astype(float), np.nan) if np.ma.is_masked(raw) else raw.data
     else:
+        check_not_lazy(raw)
         try:
             is_tensors = isinstance(raw, list) and raw and isinstance(raw[0], Tensor)
             values = torch.stack(raw).detach() if is_tensors else np.asarray(raw)
@@ -135,35 +151,6 @@ def _numeric(name: str, values: Any) -> Any:
         f"{name} must hold numbers, but holds values such as {str(sample)!r:.60}. Encode labels with "
         "numpy.unique(y, return_inverse=True)[1], and features with pandas.get_dummies(X)."
     )
-
-
-def _numbers_of_pandas(name: str, table: Any) -> Any:
-    if table.ndim == 1:
-        label = name if table.name is None else f"Column {table.name!r} of {name}"
-        if table.dtype.kind in "biuf" and table.hasnans:
-            return table.to_numpy(dtype=float, na_value=np.nan)
-        return _numeric(label, table.to_numpy())
-    dtypes = set(table.dtypes)
-    if len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
-        return table.to_numpy()
-    if not dtypes:
-        raise ValueError(f"{name} has no columns.")
-    return np.stack([_numbers_of_pandas(name, column) for _, column in table.items()], axis=1)
-
-
-def in_known_order(name: str, frame: Any, known: list[str]) -> Any:
-    """`frame` with its columns as the model first saw them."""
-    feature_names = [str(column) for column in frame.columns]
-    if feature_names == known:
-        return frame
-    if sorted(feature_names) != sorted(known) or len(set(known)) < len(known):
-        missing = abridged([column for column in known if column not in feature_names]) or "none"
-        extra = abridged([column for column in feature_names if column not in known]) or "none"
-        raise ValueError(
-            f"{name} must have the columns that the model was fitted on, each once. Missing: {missing}. "
-            f"Unexpected: {extra}. To go by position instead, pass {name}.to_numpy()."
-        )
-    return frame.iloc[:, [feature_names.index(column) for column in known]]
 
 
 def _as_tensor_if_free(values: Any) -> Any:

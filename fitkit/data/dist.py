@@ -4,12 +4,13 @@ import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 
-from fitkit.data.batch import Batch, count_rows, map_tensors
+from fitkit.data.batch import Batch, count_rows, leaves, map_tensors
 
 T = TypeVar("T")
 Count = TypeVar("Count", bound=float | Tensor)
@@ -75,6 +76,8 @@ class DistContext:
         if self.size == 1:
             return batch, True
         total = count_rows(batch)
+        if not all(isinstance(leaf, Tensor | Number) for leaf in leaves(batch)):  # such as a graph, which stays whole
+            return batch, batch_number % self.size == self.rank
         rows, is_counted = self.share(total, batch_number)
         return map_tensors(lambda leaf: leaf[rows] if leaf.shape[:1] == (total,) else leaf, batch), is_counted
 

@@ -3,18 +3,49 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Number
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
 
 from fitkit._utils import private
-from fitkit.data.batch import as_batch
+from fitkit._utils.types import StateDict
 from fitkit.data.dist import DistContext
-from fitkit.data.forms import Batching, Data, array_source, open_source
+from fitkit.data.forms import Batching, Data, array_source, is_arrays, open_source, open_table, row_loader
+from fitkit.data.loaders import LoaderSource
+from fitkit.data.rows import holds_rows
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
-from fitkit.data.split import check_splittable, split_rows
-from fitkit.data.table import Table
+from fitkit.data.split import CHANGED_SINCE_VERSION_1, Splitter
+
+
+class Holdout:
+    """The rows of `val=fraction`. A resumed fit takes those that it began with.
+
+    Args:
+        splitter: Chooses the rows. `None` where the validation data was given.
+        are_classes: What the loss says about targets that are whole numbers.
+    """
+
+    def __init__(self, splitter: Splitter | None, are_classes: bool | None) -> None:
+        self.splitter, self.are_classes = splitter, are_classes
+        self.rows: list[Tensor] = list(map(torch.from_numpy, splitter.rows(are_classes))) if splitter else []
+        self.given_sizes: tuple[int | None, int | None] | None = None
+
+    def state_dict(self) -> StateDict:
+        return {"are_classes": self.are_classes, "is_version_1": False}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if self.splitter:
+            self.are_classes = state["are_classes"]
+            for rows, earlier in zip(self.rows, self.splitter.rows(self.are_classes), strict=True):
+                rows.copy_(torch.from_numpy(earlier))
+        elif state["is_version_1"] and self.given_sizes in CHANGED_SINCE_VERSION_1:
+            raise ValueError(
+                "This run began with fitkit 0.1.0, whose split took these whole-number targets for classes and held "
+                "out other rows. To go on with those rows, give fit the whole data and the fraction as val."
+            )
 
 
 @dataclass(frozen=True)
@@ -25,6 +56,7 @@ class FitData:
     val: Source | None
     schema: InputSchema
     dist: DistContext
+    holdout: Holdout
 
     def longest_pass(self, steps_per_epoch: int | None) -> int:
         """The rows of an epoch or of a validation, whichever has more, as far as they are known."""
@@ -33,26 +65,49 @@ class FitData:
 
 
 def open_fit_data(
-    train: Data, val: Data | float | None, schema: InputSchema, batching: Batching, wrap: Callable[[Source], Source]
+    train: Data,
+    val: Data | float | None,
+    schema: InputSchema,
+    batching: Batching,
+    wrap: Callable[[Source], Source],
+    are_classes: bool | None = None,
 ) -> FitData:
     """Open and check both. `batching` is that of the training data, and `wrap` is applied to each source."""
+    if schema.prepare and is_arrays(train):
+        raise ValueError(
+            "prepare is for the batches of a Dataset or a loader, and would not be applied to these arrays. "
+            "Prepare the arrays themselves, or pass them as a TensorDataset."
+        )
     has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in schema.module.modules())
-    for_training, in_order = replace(batching, join_lone_row=has_batch_norm), replace(batching, shuffle=False)
+    for_training = replace(batching, join_lone_row=has_batch_norm)
+    in_order = replace(batching, shuffle=False, needs_all_rows=True)
     val_source: Source | None
     if isinstance(val, Number | float):
-        check_splittable(train)
-        table = Table(as_batch(train), schema)
-        train_rows, val_rows = map(torch.from_numpy, split_rows(train, val))
-        train_source = wrap(array_source(table, for_training, train_rows))
-        val_source = wrap(array_source(table, in_order, val_rows))
+        holdout = Holdout(Splitter(train, val), are_classes)
+        train_source, val_source = map(wrap, _parts(train, holdout, schema, (for_training, in_order)))
     else:
+        holdout = Holdout(None, are_classes)
+        if isinstance(val, DataLoader) or is_arrays(val):
+            in_order = replace(in_order, collate_fn=None)
         train_source = wrap(open_source(train, schema, for_training))
         val_source = None if val is None else wrap(open_source(val, schema, in_order))
         if val_source:
             _check_alike(train_source, val_source, schema.module)
+            holdout.given_sizes = train_source.rows, val_source.rows
     if len(set(batching.dist.gather((train_source.rows, val_source and val_source.rows)))) > 1:
         raise ValueError("Every process must pass the same data to fit, which shards it; their sizes differ.")
-    return FitData(train_source, val_source, schema, batching.dist)
+    return FitData(train_source, val_source, schema, batching.dist, holdout)
+
+
+def _parts(data: Any, holdout: Holdout, schema: InputSchema, batchings: tuple[Batching, Batching]) -> list[Source]:
+    pairs = zip(batchings, holdout.rows, strict=True)
+    if is_arrays(data):
+        table = open_table(data, schema, batchings[0])
+        return [array_source(table, batching, rows) for batching, rows in pairs]
+    if not (holds_rows(data) or batchings[0].collate_fn):
+        raise TypeError("A list of batches cannot be split by a fraction. Pass its rows, or give the validation data.")
+    loaders = [(row_loader(Subset(data, rows.tolist()), schema, each), each) for each, rows in pairs]
+    return [LoaderSource(loader, schema, each.dist, each.join_lone_row) for loader, each in loaders]
 
 
 def _check_alike(train: Source, val: Source, module: nn.Module) -> None:

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from numbers import Number
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, batch_sizes
-from fitkit.data.batch import Batch, as_batch
+from fitkit.data.batch import as_batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
-from fitkit.data.loaders import LoaderSource
+from fitkit.data.frames import check_not_lazy
+from fitkit.data.loaders import LoaderSource, with_all_rows
+from fitkit.data.rows import Collate, CollateRecords, collate, holds_rows, is_hugging_face
 from fitkit.data.schema import InputSchema, is_nested_numbers
 from fitkit.data.source import Source
 from fitkit.data.table import Table
@@ -51,8 +51,12 @@ class Batching:
     shuffle: bool = False
     join_lone_row: bool = False
     dist: DistContext = SINGLE_PROCESS
+    collate_fn: Collate | None = None
+    needs_all_rows: bool = False  # even of a loader that would drop its last few
 
     def __post_init__(self) -> None:
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise TypeError(f"collate_fn must be a function from a list of rows to a batch, got {self.collate_fn!r}.")
         if self.size is not None and self.size != "full":
             whole_number("batch_size, unless it is 'full',", self.size)
 
@@ -65,20 +69,47 @@ class Batching:
 
 
 def is_arrays(data: object) -> bool:
+    if is_hugging_face(data):
+        return False
     is_table = hasattr(data, "shape") and not isinstance(data, Dataset)
     return isinstance(data, tuple | Mapping) or is_table or is_nested_numbers(data)
 
 
 def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
-    if is_arrays(data):
-        return array_source(Table(as_batch(data), schema), batching)
-    if isinstance(data, Dataset) or _is_indexable_rows(data):
-        data = _loader_for(data, batching)
+    if is_arrays(data) and not (batching.collate_fn and isinstance(data, list)):
+        return array_source(open_table(data, schema, batching), batching)
+    if holds_rows(data) or (batching.collate_fn and isinstance(data, list)):
+        data = row_loader(data, schema, batching)
+    elif batching.collate_fn:
+        raise ValueError(
+            f"collate_fn is for a Dataset or a list of rows, but a {type(data).__name__} makes its own batches."
+        )
+    elif batching.needs_all_rows and isinstance(data, DataLoader):
+        data = with_all_rows(data)
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        check_not_lazy(data)
         raise TypeError(
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
     return LoaderSource(data, schema, batching.dist, batching.join_lone_row)
+
+
+def open_table(data: Data, schema: InputSchema, batching: Batching) -> Table:
+    if batching.collate_fn:
+        raise ValueError("collate_fn is for a Dataset or a list of rows, but this data is arrays. Leave it out.")
+    return Table(schema.with_named_targets(as_batch(data)), schema)
+
+
+def row_loader(dataset: Any, schema: InputSchema, batching: Batching) -> DataLoader[Any]:
+    rows = None if isinstance(dataset, IterableDataset) else len(dataset)
+    if rows == 0:
+        raise ValueError("The data is empty: it has no rows.")
+    whole = dataset
+    while type(whole) is Subset:
+        whole = whole.dataset
+    is_records = (isinstance(whole, list) or is_hugging_face(whole)) and schema.prepare is None
+    collate_fn = batching.collate_fn or (CollateRecords(schema.module) if is_records else collate)
+    return DataLoader(dataset, batching.size_for(rows), batching.shuffle and rows is not None, collate_fn=collate_fn)
 
 
 def array_source(table: Table, batching: Batching, subset: Tensor | None = None) -> ArraySource:
@@ -95,28 +126,6 @@ def check_repeatable(name: str, data: object) -> None:
             f"{name} is read more than once, but a {type(data).__name__} is empty after one pass. "
             f"Pass list({name}) or a DataLoader{remedy}."
         )
-
-
-def _is_indexable_rows(data: object) -> bool:
-    """A map-style data set that does not subclass Dataset, or a list of `(x, label)` samples."""
-    if isinstance(data, list) and data and isinstance(data[0], tuple) and len(data[0]) == 2:
-        return isinstance(data[0][1], Number) or getattr(data[0][1], "ndim", None) == 0
-    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
-
-
-def _loader_for(dataset: Any, batching: Batching) -> DataLoader[Any]:
-    rows = None if isinstance(dataset, IterableDataset) else len(dataset)
-    if rows == 0:
-        raise ValueError("The data is empty: it has no rows.")
-    shuffle = batching.shuffle and rows is not None
-    return DataLoader(dataset, batching.size_for(rows), shuffle=shuffle, collate_fn=collate)
-
-
-def collate(items: list[Any]) -> Any:
-    if isinstance(items[0], Batch):  # default_collate cannot take its missing parts
-        parts = zip(*items, strict=True)
-        return Batch(*(None if part[0] is None else torch_data.default_collate(list(part)) for part in parts))
-    return torch_data.default_collate(items)
 
 
 def _shuffled(rows: int) -> Tensor:

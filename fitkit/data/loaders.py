@@ -1,13 +1,13 @@
 """Batches from a DataLoader or any other iterable."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from fitkit.data.batch import Batch, count_rows, target_of
+from fitkit.data.batch import Batch, Inputs, count_rows, entry_lengths, target_of
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
@@ -37,7 +37,10 @@ class LoaderSource(Source):
             )
         if self.steps == 0:
             raise ValueError("The data is empty: it has no batches.")
-        self._listed_rows = sum(map(self._check, iterable)) if isinstance(iterable, list) else None
+        # `prepare` may draw random numbers or keep a state, so it sees a batch only when that is due.
+        is_at_hand = isinstance(iterable, list) and schema.prepare is None
+        self._row_entry = _varying_entry(iterable) if is_at_hand else None
+        self._listed_rows = sum(map(self._check, iterable)) if is_at_hand else None
 
     @property
     def rows(self) -> int | None:
@@ -66,7 +69,7 @@ class LoaderSource(Source):
 
     def read(self) -> Iterator[tuple[Batch, bool]]:
         loader = self._sampling_loader()
-        if loader is not None and type(loader) is DataLoader and (self.dist.size > 1 or self._ends_with_a_lone_row()):
+        if loader is not None and _reads_as_torch(loader) and (self.dist.size > 1 or self._ends_with_a_lone_row()):
             return self._read_rebatched(loader)
         if self.dist.size > 1:
             return self._read_on_first_rank()
@@ -82,12 +85,19 @@ class LoaderSource(Source):
         return self.schema.to_device(share), is_counted
 
     def _convert(self, raw: object) -> tuple[Batch, bool]:
-        is_fresh = (
-            isinstance(self.iterable, DataLoader) and self.iterable.collate_fn is torch.utils.data.default_collate
-        )
-        batch = self.schema.batch(raw, copy=not is_fresh)
+        is_stacked = isinstance(self.iterable, DataLoader) and self.iterable.collate_fn is default_collate
+        batch = self.schema.batch(raw, copy=not is_stacked or self.schema.prepare is not None)
         is_counted = self._has_labels(batch)
-        return self.schema.to_device(batch), is_counted
+        return self._with_rows_known(self.schema.to_device(batch)), is_counted
+
+    def _with_rows_known(self, batch: Batch) -> Batch:
+        """Where a dict's entries differ in length and there are no targets, say which has one entry for each row."""
+        lengths = entry_lengths(batch.x) if isinstance(batch.x, Mapping) and target_of(batch) is None else {}
+        if len(set(lengths.values())) < 2:
+            return batch
+        if self._row_entry is None and self.batch_size:
+            self._row_entry = next((key for key, length in lengths.items() if length == self.batch_size), None)
+        return batch._replace(x=Inputs(batch.x, lengths[self._row_entry])) if self._row_entry in lengths else batch
 
     def _has_labels(self, batch: Batch) -> bool:
         ignored = self.schema.ignored_rows(batch)
@@ -121,7 +131,7 @@ class LoaderSource(Source):
             for name, part in batch._asdict().items():
                 if part is not None and part.ndim:
                     self.schema.column(name, part).check_finite(f"{name} of a batch", None)
-        return count_rows(batch)
+        return count_rows(self._with_rows_known(batch))
 
     def _sampling_loader(self) -> DataLoader[Any] | None:
         """The iterable, if it is a DataLoader that picks rows by their indexes."""
@@ -133,7 +143,7 @@ class LoaderSource(Source):
     def _ends_with_a_lone_row(self) -> bool:
         """Whether the last batch would be one row, which BatchNorm cannot take."""
         loader = self._sampling_loader() if self.join_lone_row else None
-        if loader is None or type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler:
+        if loader is None or not _reads_as_torch(loader) or type(loader.batch_sampler) is not BatchSampler:
             return False
         batches = loader.batch_sampler
         rows = length_of(batches.sampler) or 0
@@ -158,6 +168,34 @@ class _Rebatcher:
             if not is_counted:
                 self.uncounted.add(number)
             yield rows[share]
+
+
+def with_all_rows(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The loader, or one like it that keeps the rows of its last, smaller batch."""
+    batches: Any = loader.batch_sampler
+    if not getattr(batches, "drop_last", False):
+        return loader
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if type(batches) is BatchSampler and not is_stream and len(batches.sampler) % batches.batch_size == 0:  # type: ignore[arg-type]
+        return loader
+    if type(batches) is not BatchSampler or not _reads_as_torch(loader):
+        raise ValueError("This loader would leave its last rows out of the evaluation. Give it drop_last=False.")
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    return DataLoader(loader.dataset, batches.batch_size, sampler=None if is_stream else batches.sampler, **options)
+
+
+def _reads_as_torch(loader: DataLoader[Any]) -> bool:
+    """Whether a new DataLoader with the same options gives the same batches, as for torch_geometric's subclass."""
+    members = (name for kind in type(loader).__mro__ if kind not in DataLoader.__mro__ for name in vars(kind))
+    return not any(callable(getattr(DataLoader, name, None)) and name != "__init__" for name in members)
+
+
+def _varying_entry(batches: Iterable[Any]) -> object:
+    """The key of the entry that is shorter in a smaller batch, where the batches are dicts and only one kind varies."""
+    lengths = [entry_lengths(batch) for batch in batches if isinstance(batch, Mapping)]
+    by_course = {tuple(each.get(key) for each in lengths): key for key in (lengths[0] if lengths else ())}
+    varying = [key for course, key in by_course.items() if len(set(course)) > 1]
+    return varying[0] if len(varying) == 1 else None
 
 
 def length_of(items: object) -> int | None:

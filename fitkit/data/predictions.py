@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
-from fitkit.data.batch import Batch, leaves, map_tensors, with_leaves
+from fitkit.data.batch import Batch, Inputs, count_rows, leaves, map_tensors, target_of, with_leaves
 from fitkit.data.forms import Data, is_arrays
 
 # An array for a module with one output. For any other, the same tuple or dict of arrays as the module returns.
@@ -30,8 +30,10 @@ def check_keeps_order(data: object) -> None:
         )
 
 
-def as_inputs(x: Data) -> Data:
+def as_inputs(x: Data, has_collate_fn: bool) -> Data:
     """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
+    if has_collate_fn:
+        return x
     first = x[0] if isinstance(x, list) and x else None
     is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
     return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
@@ -48,11 +50,14 @@ def like_inputs(outputs: Predictions, inputs: Data) -> Predictions:
     return map_tensors(lambda t: (t.float() if t.dtype == torch.bfloat16 else t).numpy(), outputs)
 
 
-def by_row(output: Any, rows: int) -> Any:
+def by_row(output: Any, batch: Batch) -> Any:
     """A batch's output, checked to have one entry for each row."""
+    rows = count_rows(batch)
     if isinstance(output, Tensor) and output.ndim and output.shape[0] == rows:
         return output
     parts = leaves(output)
+    if parts and isinstance(parts[0], Tensor) and parts[0].ndim and _has_several_lengths(batch):
+        rows = len(parts[0])  # only the module knows whether it scores graphs, nodes or edges
     if rows == 1 and all(isinstance(part, Tensor) for part in parts):  # the module squeezed the row away
         return map_tensors(lambda part: part if part.shape[:1] == (1,) else part.unsqueeze(0), output)
     if not parts or not all(isinstance(part, Tensor) and part.shape[:1] == (rows,) for part in parts):
@@ -62,6 +67,14 @@ def by_row(output: Any, rows: int) -> Any:
             "A single sample needs an axis for its row: x[None]."
         )
     return output
+
+
+def _has_several_lengths(batch: Batch) -> bool:
+    if isinstance(batch.x, Inputs) or target_of(batch) is not None:
+        return False
+    inputs = leaves(batch.x)
+    lengths = {len(leaf) for leaf in inputs if isinstance(leaf, Tensor) and leaf.ndim}
+    return len(lengths) > 1 or any(hasattr(leaf, "num_nodes") for leaf in inputs)
 
 
 def joined(outputs: list[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """The rules that turn the user's arrays and batches into what one module takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fitkit._utils.layers import first_width
 from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, outline, target_of
-from fitkit.data.columns import SMALL_BYTES, Column, in_known_order, is_pandas, numbers_of
+from fitkit.data.columns import SMALL_BYTES, Column, numbers_of
+from fitkit.data.frames import column_names, columns_of, index_of, is_frame, order_of
 
 NO_TARGETS = (
     "The loss needs targets, but the data has inputs only. Pair them in one tuple: "
@@ -32,6 +33,8 @@ class InputSchema:
     needs_targets: bool = False
     # Checks targets before they reach the device, and flags the rows that have only ignored labels.
     validate_targets: Callable[[Any], Tensor | None] | None = None
+    prepare: Callable[[Any], object] | None = None  # turns what a loader yields into a batch
+    output_names: Collection[str] = ()  # of the outputs that have a loss of their own
 
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
@@ -41,24 +44,31 @@ class InputSchema:
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
 
+    def with_named_targets(self, data: Batch) -> Batch:
+        """A frame of targets whose columns are named after the outputs serves as a dict."""
+        is_named = self.output_names and set(self.output_names) <= set(column_names(data.y) or ())
+        return data._replace(y={name: columns_of(data.y)[name] for name in self.output_names}) if is_named else data
+
     def columns(self, data: Batch, rows: Tensor | None = None) -> dict[str, Column]:
         """Every array of `data` by name, checked in the `rows` that will be read."""
         self._check_targets_present(data)
         raw = named_leaves(data)
         columns = {name: self.column(name, values) for name, values in raw.items()}
-        check_rows_pair_up({name: raw[name] if is_pandas(raw[name]) else columns[name] for name in raw})
+        check_rows_pair_up({name: raw[name] if is_frame(raw[name]) else columns[name] for name in raw})
         if self.check_finite:
             for name, column in columns.items():
-                column.check_finite(name, self.feature_names.get(name) if is_pandas(raw[name]) else None, rows)
+                column.check_finite(name, self.feature_names.get(name) if is_frame(raw[name]) else None, rows)
         # A frame is stored column by column, from which rows are slow to gather.
         frames = [
-            name for name in raw if is_pandas(raw[name]) and len(columns[name]) * columns[name].row_bytes <= SMALL_BYTES
+            name for name in raw if is_frame(raw[name]) and len(columns[name]) * columns[name].row_bytes <= SMALL_BYTES
         ]
         return columns | {name: columns[name].converted(torch.device("cpu")) for name in frames}
 
     def batch(self, raw: Any, *, copy: bool) -> Batch:
         """One batch of a loader or a list, converted."""
-        x, y, weight = as_batch(tuple(raw) if isinstance(raw, list) else raw)
+        if self.prepare and (raw := self.prepare(raw)) is None:
+            raise TypeError("prepare must return (x, y), a bare x or a Batch, but it returned None.")
+        x, y, weight = self.with_named_targets(as_batch(tuple(raw) if isinstance(raw, list) else raw))
         y = _as_tuple_if_collated(y, None)
         x = _as_tuple_if_collated(x, y)
         batch = Batch(self._part("x", x, copy), self._part("y", y, copy), self._part("weight", weight, copy))
@@ -93,22 +103,26 @@ class InputSchema:
 
     def _part(self, name: str, part: Any, copy: bool) -> Any:
         if isinstance(part, Tensor):
-            return part.to(self._dtype(name, part), copy=copy)
+            dtype = self._dtype(name, part)
+            if dtype is not part.dtype and part.ndim:
+                self._check_ids(name, Column(part, dtype), None)
+            return part.to(dtype, copy=copy)
         if isinstance(part, Mapping):
             return {key: self._part(f"{name}[{key!r}]", item, copy) for key, item in part.items()}
         if type(part) is tuple:
             return tuple(self._part(f"{name}[{index}]", item, copy) for index, item in enumerate(part))
-        if isinstance(part, np.ndarray) or is_pandas(part) or is_nested_numbers(part):
+        if isinstance(part, np.ndarray) or is_frame(part) or is_nested_numbers(part):
             return self.column(name, part).take(slice(None))
-        if name == "y" and isinstance(part, list) and part and isinstance(part[0], str):
+        if name in ("y", "x['labels']") and isinstance(part, list) and part and isinstance(part[0], str):
             numbers_of(name, part)
         return part
 
     def column(self, name: str, raw: Any) -> Column:
         # The name of a lone target column says nothing about order.
-        if is_pandas(raw) and raw.ndim == 2 and (name.startswith("x") or raw.shape[1] > 1):
-            raw = in_known_order(name, raw, self._known_names(name, [str(each) for each in raw.columns]))
-        values = numbers_of(name, raw)
+        names, order = column_names(raw), None
+        if names is not None and (name.startswith("x") or len(names) > 1):
+            order = order_of(name, names, names := self._known_names(name, names))
+        values = numbers_of(name, raw, order)
         if name == "weight" and values.shape[1:] == (1,):
             values = values[:, 0]
         if name == "x" and values.ndim == 1 and (width := first_width(self.module)):
@@ -118,7 +132,14 @@ class InputSchema:
                     "A single sample needs an axis for its row: x[None]."
                 )
             values = values[:, None]
-        return Column(values, self._dtype(name, values))
+        column = Column(values, self._dtype(name, values))
+        self._check_ids(name, column, names)
+        return column
+
+    def _check_ids(self, name: str, column: Column, feature_names: list[str] | None) -> None:
+        is_narrowed = column.dtype.is_floating_point and column.values.dtype.itemsize > column.dtype.itemsize
+        if self.keeps_integers and is_narrowed and name.startswith("x") and len(column):
+            column.check_whole_numbers(name, feature_names)
 
     def _known_names(self, name: str, feature_names: list[str]) -> list[str]:
         """Inputs may come as a dict now, having come as a tuple before."""
@@ -154,7 +175,7 @@ def check_rows_pair_up(arrays: dict[str, Any]) -> int:
         )
     if not any(lengths.values()):
         raise ValueError("The data is empty: it has no rows.")
-    indexes = [(name, array.index) for name, array in arrays.items() if is_pandas(array)]
+    indexes = [(name, index) for name, array in arrays.items() if (index := index_of(array)) is not None]
     for name, index in indexes[1:]:
         if not index.equals(indexes[0][1]):
             raise ValueError(

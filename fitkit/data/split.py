@@ -1,36 +1,45 @@
 """Holding out rows for validation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fitkit._utils.checks import number, one_of, whole_number
-from fitkit.data.batch import Batch, as_batch, map_leaves, named_leaves, target_of
-from fitkit.data.columns import is_pandas
+from fitkit._utils.rng import RNGState
+from fitkit.data.batch import as_batch, leaves, map_leaves, named_leaves, target_of
 from fitkit.data.forms import ArrayLike, Data, is_arrays
+from fitkit.data.frames import is_frame, take_rows, wrapped
+from fitkit.data.leaks import check_no_overlap, check_not_timed, times_of
+from fitkit.data.loaders import length_of
+from fitkit.data.rows import holds_rows, is_hugging_face
 from fitkit.data.schema import check_rows_pair_up
+from fitkit.data.strata import Rows, classes_of, stratified, whole_groups
 
-Rows = NDArray[np.int64]
-Arrays = TypeVar("Arrays", bound=Data)
+Splittable = TypeVar("Splittable", bound=Data)
 By: TypeAlias = Literal["random", "tail"]
 Groups: TypeAlias = ArrayLike | Sequence[object] | None
+# The sizes of the splits made so far in which format version 1 held out other rows, so that its runs cannot go on.
+CHANGED_SINCE_VERSION_1: set[tuple[int, int]] = set()
 
 
 def split(
-    data: Arrays, fraction: float, by: By = "random", groups: Groups = None, seed: int = 0
-) -> tuple[Arrays, Arrays]:
+    data: Splittable, fraction: float, by: By | None = None, groups: Groups = None, seed: int = 0
+) -> tuple[Splittable, Splittable]:
     """Return `(train, val)` in the form of `data`, with `fraction` of the rows in `val`.
 
-    Class labels are stratified, and both parts keep the rows' order.
+    Class labels are stratified, and both parts keep the rows' order. Every process and run gets the same split.
 
     Args:
-        data: Arrays, as `fit` takes them.
+        data: Arrays, a list of rows, or a Dataset that has a length. A torch Dataset gives two `Subset`s.
         fraction: The share to hold out, between 0 and 1.
-        by: `"random"`, or `"tail"` to hold out the last rows of a time series.
+        by: `"tail"` holds out the last rows of a time series, and `"random"` any rows. Left out, it is random too,
+            but refuses a frame indexed by time and overlapping windows.
         groups: One label per row. The rows of a group stay on one side.
         seed: Chooses the random rows. The global generators are not used.
 
@@ -39,116 +48,122 @@ def split(
         train, val = fitkit.split((X, y), 0.2)
         ```
     """
-    train, val = split_rows(data, fraction, by, groups, seed)
-    arrays = tuple(as_batch(data))[: len(data)] if isinstance(data, tuple) and type(data) is tuple else data
-    return _take(arrays, train), _take(arrays, val)
+    splitter = Splitter(data, fraction, by, groups, seed)
+    train, val = splitter.rows()
+    if not np.array_equal(val, splitter.rows(are_classes=True)[1]):
+        CHANGED_SINCE_VERSION_1.add((len(train), len(val)))
+    return take(data, train), take(data, val)
 
 
-def split_rows(
-    data: Data, fraction: float, by: By = "random", groups: Groups = None, seed: int = 0
-) -> tuple[Rows, Rows]:
-    fraction = number("The validation fraction", fraction, below=1, positive=True)
-    one_of("by", by, ("random", "tail"))
-    check_splittable(data)
-    batch = as_batch(data)
-    arrays = named_leaves(batch)
-    rows = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
-    _check_time_order(arrays, by, groups)
-    if rows < 2:
-        raise ValueError("A split needs at least two rows, got one.")
-    wanted = min(max(round(rows * fraction), 1), rows - 1)
-    random = np.random.default_rng(whole_number("seed", seed, least=0))
-    held_out = np.zeros(rows, dtype=bool)
-    if groups is not None:
-        held_out = _whole_groups(_as_numpy(groups), wanted, random if by == "random" else None)
-    elif by == "tail":
-        held_out[-wanted:] = True
-    else:
-        held_out[_stratified(_classes(batch, rows), wanted, random)] = True
-    return np.flatnonzero(~held_out), np.flatnonzero(held_out)
+class Splitter:
+    """Checks the arguments of `split`, and chooses its rows."""
+
+    def __init__(self, data: Any, fraction: float, by: By | None = None, groups: Groups = None, seed: int = 0) -> None:
+        fraction = number("The validation fraction", fraction, below=1, positive=True)
+        one_of("by", by, (None, "random", "tail"))
+        self.by, self.seed = by, whole_number("seed", seed, least=0)
+        _check_splittable(data)
+        arrays = named_leaves(as_batch(data)) if is_arrays(data) else {"the data": range(len(data))}
+        self.length = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
+        if self.length < 2:
+            raise ValueError("A split needs at least two rows, got one.")
+        self.wanted = min(max(round(self.length * fraction), 1), self.length - 1)
+        self.groups = None if groups is None else _as_numpy(groups)
+        self.labels = _labels_of(data) if groups is None and by != "tail" else None
+        for name, array in arrays.items():
+            if by is None and groups is None:
+                check_not_timed(name, array)
+            if by == "tail" and not all(times.is_monotonic_increasing for times in times_of(array)):
+                raise ValueError(f"by='tail' holds out the last rows, but {name} is not sorted by time.")
+        if by is None and groups is None:
+            check_no_overlap(self.length, lambda rows: _inputs_at(data, rows))
+
+    def rows(self, are_classes: bool | None = None) -> tuple[Rows, Rows]:
+        """The rows to train on and to hold out. A loss may know whether whole numbers `are_classes`."""
+        random = np.random.default_rng(self.seed)
+        held_out = np.zeros(self.length, dtype=bool)
+        if self.groups is not None:
+            held_out = whole_groups(self.groups, self.wanted, None if self.by == "tail" else random)
+        elif self.by == "tail":
+            held_out[-self.wanted :] = True
+        else:
+            held_out[stratified(classes_of(self.labels, self.length, are_classes), self.wanted, random)] = True
+        return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
 
-def check_splittable(data: object) -> None:
-    if not is_arrays(data):
+def take(data: Any, rows: Rows) -> Any:
+    """Some rows of `data`, in its own form."""
+    if is_arrays(data):
+        arrays = tuple(as_batch(data))[: len(data)] if type(data) is tuple else data
+        return map_leaves(lambda array: _rows_of(array, rows), arrays, lists=False)
+    if isinstance(data, list):
+        return _rows_of(data, rows)
+    return data.select(rows) if is_hugging_face(data) else Subset(data, rows.tolist())
+
+
+def _check_splittable(data: Any) -> None:
+    is_dataset = holds_rows(data) and not isinstance(data, IterableDataset) and length_of(data) is not None
+    if not (is_arrays(data) or is_dataset or isinstance(data, list)):
+        remedy = "Pass its dataset instead" if isinstance(data, DataLoader) else "Give the validation data itself"
         raise TypeError(
-            f"Only arrays such as (X, y) can be split by a fraction, got a {type(data).__name__}. "
-            "Split a Dataset with torch.utils.data.random_split, and pass both parts to fit."
+            f"Only arrays, a list of rows or a Dataset with a length can be split by a fraction; got a "
+            f"{type(data).__name__}. {remedy}."
         )
 
 
-def _check_time_order(arrays: dict[str, Any], by: By, groups: Groups) -> None:
-    for name, array in arrays.items():
-        if not is_pandas(array):
-            continue
-        levels = [array.index.get_level_values(level) for level in range(array.index.nlevels)]
-        for times in levels:
-            if times.inferred_type not in ("datetime64", "datetime", "date", "period", "timedelta64"):
-                continue
-            if by == "random" and groups is None:
-                raise ValueError(
-                    f"{name} is indexed by time, so a random split would train on the future. Use "
-                    "fitkit.split(data, fraction, by='tail'), or drop the index if order does not matter."
-                )
-            if by == "tail" and not times.is_monotonic_increasing:
-                raise ValueError(f"by='tail' holds out the last rows, but {name} is not sorted by time.")
+def _labels_of(data: Any) -> NDArray[Any] | None:
+    """The targets, where they are one array that can be had without reading the inputs."""
+    if type(data) is Subset:
+        labels = _labels_of(data.dataset)
+        return None if labels is None else labels[np.asarray(data.indices, dtype=np.int64)]
+    if type(data) is TensorDataset:
+        return _labels_of(tuple(data.tensors)) if len(data.tensors) == 2 else None
+    if is_arrays(data):
+        target = target_of(as_batch(data))
+        return None if target is None or isinstance(target, tuple | Mapping) else _as_numpy(target)
+    if is_hugging_face(data):
+        name = next((name for name in ("labels", "label") if name in data.column_names), None)
+        is_plain = name is not None and np.ndim((column := data.select_columns(name).with_format(None))[0][name]) == 0
+        return np.asarray(column[:][name]) if is_plain else None
+    targets = list(map(_label_of, data)) if isinstance(data, list) else getattr(data, "targets", None)
+    if not isinstance(targets, list | Tensor | np.ndarray) or len(targets) != len(data):
+        return None
+    return _as_numpy(targets) if np.ndim(targets[0]) == 0 and targets[0] is not None else None
 
 
-def _classes(batch: Batch, rows: int) -> Rows:
-    """Each row's class, or one class for all where the targets are not class labels."""
-    target = target_of(batch)
-    one_class = np.zeros(rows, dtype=np.int64)
-    if target is None or isinstance(target, tuple | dict):
-        return one_class
-    labels = _as_numpy(target)
-    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
-        is_one_hot = np.isin(labels[0], (0, 1)).all() and (labels.sum(axis=1) == 1).all()
-        return labels.argmax(axis=1) if is_one_hot else one_class
-    if labels.size != rows or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
-        return one_class
-    classes = _codes(labels)
-    return classes if classes.max() < max(2, rows // 2) else one_class
+def _label_of(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return row.get("labels", row.get("label"))
+    return row[1] if isinstance(row, tuple) and len(row) == 2 else None
 
 
-def _stratified(classes: Rows, wanted: int, random: np.random.Generator) -> Rows:
-    """Evenly spaced picks from the rows sorted by class give each class its share, to within one row."""
-    order = random.permutation(len(classes))
-    has_company = np.bincount(classes)[classes[order]] > 1
-    if has_company.sum() > wanted:  # the only row of a class is needed for training
-        order = order[has_company]
-    order = order[np.argsort(classes[order], kind="stable")]
-    return order[(2 * np.arange(wanted) + 1) * len(order) // (2 * wanted)]
-
-
-def _whole_groups(groups: NDArray[Any], wanted: int, random: np.random.Generator | None) -> NDArray[np.bool_]:
-    codes = _codes(groups)
-    sizes = np.bincount(codes)
-    if len(sizes) < 2 or len(codes) != len(groups):
-        raise ValueError("groups must give one label per row, and at least two different ones.")
-    if random is None:
-        last_row = np.zeros(len(sizes), dtype=np.int64)
-        np.maximum.at(last_row, codes, np.arange(len(codes)))
-        order = np.argsort(-last_row)
+def _inputs_at(data: Any, rows: Rows) -> dict[str, NDArray[Any]]:
+    """Some rows of each input that can be made an array."""
+    if is_arrays(data):
+        inputs = named_leaves(as_batch(data).x, "x").items()
+        columns = {name: _rows_of(array, rows) for name, array in inputs if not hasattr(array, "toarray")}
     else:
-        order = random.permutation(len(sizes))
-    taken = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
-    return np.isin(codes, order[:taken])
-
-
-def _codes(labels: NDArray[Any]) -> Rows:
-    comparable = labels.astype(str) if labels.dtype.kind == "O" else labels
-    return np.unique(comparable.ravel(), return_inverse=True)[1]
+        with RNGState(torch.device("cpu")).kept():  # a row may be drawn through a random transform
+            items = [data[row] for row in rows.tolist()]
+        parts = [leaves(item[0] if isinstance(item, tuple) else item, lists=False) for item in items]
+        columns = {f"input {place}": list(column) for place, column in enumerate(zip(*parts, strict=False), start=1)}
+    arrays = {}
+    for name, column in columns.items():
+        with suppress(ValueError, TypeError, RuntimeError):  # ragged rows, or objects such as graphs
+            if not isinstance(column, list) or isinstance(column[0], Tensor | np.ndarray | list):
+                arrays[name] = _as_numpy(column)
+    return arrays
 
 
 def _as_numpy(values: Any) -> NDArray[Any]:
+    if isinstance(values, list) and values and isinstance(values[0], Tensor):
+        values = torch.stack(values)
     if isinstance(values, Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    return wrapped(values).to_numpy() if is_frame(values) else np.asarray(values)
 
 
-def _take(data: Any, rows: Rows) -> Any:
-    def take(array: Any) -> Any:
-        if isinstance(array, list):
-            return [array[row] for row in rows]
-        return array.iloc[rows] if is_pandas(array) else array[rows]
-
-    return map_leaves(take, data, lists=False)
+def _rows_of(array: Any, rows: Rows) -> Any:
+    if isinstance(array, list):
+        return [array[row] for row in rows]
+    return take_rows(array, rows) if is_frame(array) else array[rows]

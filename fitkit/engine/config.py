@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fitkit._utils.checks import whole_number
 from fitkit.data.forms import BatchSize, check_repeatable
+from fitkit.data.rows import Collate
 from fitkit.objectives.class_weights import ClassWeightSpec
 
 
@@ -19,6 +20,7 @@ class FitConfig:
     batch_size: BatchSize = None
     shuffle: bool = True
     class_weight: ClassWeightSpec | None = None
+    collate_fn: Collate | None = None
 
     def __post_init__(self) -> None:
         self.epochs = whole_number("epochs", self.epochs)

@@ -71,7 +71,7 @@ class FitLoop:
         self.outcome = Outcome()
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
-        shared |= {"step": step, "callbacks": self.callbacks}
+        shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout}
         # The generators load last, since `batches` draws from them to find its place.
         own: dict[str, Stateful] = {"logs": self.epoch_logs, "metrics": self.metrics, "batches": self.batches}
         facts = identity(setup, config, data, self.class_weights)

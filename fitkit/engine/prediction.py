@@ -8,7 +8,7 @@ from torch import nn
 
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
-from fitkit.data.batch import Batch, count_rows, leaves, map_tensors
+from fitkit.data.batch import Batch, leaves, map_tensors
 from fitkit.data.predictions import Predictions, as_one, by_row, joined
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Compute, InferencePass, results_of
@@ -38,8 +38,9 @@ class Predictor(InferencePass[Predictions]):
         pieces: list[Predictions] = []
         recent: list[Predictions] = []
         is_on_cpu = self.device.type == "cpu"
-        for batch, output in results_of(compute, (Batch(batch.x) for batch in source)):
-            recent.append(by_row(output, count_rows(batch)))
+        # The targets help to count the rows, but are no part of what is computed.
+        for batch, output in results_of(lambda batch: compute(Batch(batch.x)), source):
+            recent.append(by_row(output, batch))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
             is_large = not is_on_cpu and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
             if is_large or len(recent) == MOST_BATCHES:

@@ -59,7 +59,7 @@ class FitSerializer:
         self._name = path or self._name
         self._waiting, self.is_resumed = files.unpack(self._name, stored, "checkpoint"), True
         self.files.adopt(self._waiting["files"], path)
-        for name in ("position", "history"):
+        for name in ("position", "history", "holdout"):
             self.shared[name].load_state_dict(self._waiting["fit"][name])
 
     def check(self, epochs: int) -> None:

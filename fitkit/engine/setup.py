@@ -35,8 +35,11 @@ class TrainOptions:
     precision: str | None = None
     torch_compile: bool = False
     fast: bool = True
+    prepare: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
+        if self.prepare is not None and not callable(self.prepare):
+            raise TypeError(f"prepare must be a function from a loader's batch to (x, y), got {self.prepare!r}.")
         if self.augment is not None and not callable(self.augment):
             raise TypeError(f"augment must be a function from a Batch to a Batch, got {self.augment!r}.")
         if not (self.scheduler in (None, "one_cycle") or callable(self.scheduler)):

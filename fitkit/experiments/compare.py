@@ -164,7 +164,7 @@ def _fit(
             torch.set_num_threads(threads)
         model = _built(build, seed).set(**changes)
         options = {**options, "callbacks": copy.deepcopy(options.get("callbacks", ()))}
-        reading = {name: options[name] for name in ("batch_size", "check_finite") if name in options}
+        reading = {name: options[name] for name in ("batch_size", "collate_fn", "check_finite") if name in options}
         with RNGState(model.device, getattr(train, "generator", None)).seeded(seed):
             try:
                 history = model.fit(train, val, seed=seed, **options)

@@ -19,7 +19,7 @@ from fitkit.data.batch import leaves, with_leaves
 
 MOST_FORMS = 16
 MOST_SQUARE_ELEMENTS = 1 << 22
-_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, UserWarning)
 Form = tuple[bool, ...]  # for each flat target, whether it becomes a column
 
 
@@ -80,7 +80,7 @@ class ColumnRule:
             counter = SquareCounter(len(column))
             try:
                 with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), counter:
-                    warnings.filterwarnings("ignore", "Using a target size")
+                    warnings.filterwarnings("error", "Using a target size")
                     result = function(output, _in_form(target, flat, form))
                 costs[form] = counter.squares
             except TooLarge:

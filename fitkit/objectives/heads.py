@@ -94,10 +94,21 @@ class Heads:
         return {name: self.by_name[name].loss for name in self._scored}
 
     @property
+    def named_losses(self) -> list[str]:
+        """The outputs that were each given a loss."""
+        return [] if self.sole else self._scored
+
+    @property
     def options(self) -> dict[str, str]:
         """The options of `compile` that change the loss, as text."""
         given = {"loss_weights": self._weights or None, **self._options, "outputs": None}
         return {f"compile's {name}": repr(value) for name, value in given.items() if value is not None}
+
+    @property
+    def are_classes(self) -> bool | None:
+        """Whether the targets are class labels, if there is one loss and it says."""
+        kind = self.sole.loss.kind if self.sole else None
+        return None if kind is None else kind != "values"
 
     def are_several(self, target: Any) -> bool:
         """Whether a batch with these targets has a loss for each of several outputs."""

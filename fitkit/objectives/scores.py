@@ -182,7 +182,13 @@ class NamedTracker:
                 f"{self.name!r} needs one tensor of outputs and one of targets, got {outline(output)} and "
                 f"{outline(target)}. Name the output that it scores, as in metrics={{0: [{self.name!r}]}}."
             )
-        self._sums = _added(self._sums, self.definition.sums(self.head, output, target))
+        sums = self.definition.sums(self.head, output, target)
+        if self._sums and _columns_of(sums) != _columns_of(self._sums):
+            raise ValueError(
+                f"{self.name!r} scores each column of the output apart, but their number differs between batches. If "
+                "they are time steps, give the output a last axis of length 1, so that all are scored together."
+            )
+        self._sums = _added(self._sums, sums)
 
     def compute(self, dist: DistContext) -> float:
         sums = self._sums if dist.size == 1 else reduce(_added, dist.gather(self.state_dict()["sums"]))
@@ -193,6 +199,10 @@ class NamedTracker:
 
     def load_state_dict(self, state: StateDict) -> None:
         self._sums = map_tensors(lambda part: part.to(self.device), state["sums"])
+
+
+def _columns_of(sums: Sums) -> object:
+    return sums[0][0].shape[1:] if isinstance(sums[0], list) else sums[0].shape
 
 
 def _added(first: Sums, second: Sums) -> Sums:

@@ -1,0 +1,96 @@
+"""Frames and series of any library, through narwhals."""
+
+from typing import Any, TypeAlias
+
+import narwhals as nw
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fitkit._utils.names import abridged
+
+Frame: TypeAlias = "nw.DataFrame[Any] | nw.Series[Any]"
+
+
+def is_frame(value: object) -> bool:
+    """Whether this is a frame or a series."""
+    if isinstance(value, Tensor | np.ndarray | list | tuple | dict):
+        return False
+    return nw.dependencies.is_into_dataframe(value) or nw.dependencies.is_into_series(value)
+
+
+def check_not_lazy(value: Any) -> None:
+    if isinstance(nw.from_native(value, pass_through=True), nw.LazyFrame):
+        raise TypeError(f"The data is a {type(value).__name__}, which has no rows yet. Collect it first.")
+
+
+def wrapped(native: Any) -> Frame:
+    if nw.dependencies.is_pandas_like_dataframe(native):  # narwhals takes neither repeated names nor numbers as names
+        native = native.set_axis([str(place) for place in range(native.shape[1])], axis=1)
+    return nw.from_native(native, eager_only=True, allow_series=True)  # type: ignore[no-any-return]
+
+
+def column_names(native: Any) -> list[str] | None:
+    """The names of a frame's columns. A series, or anything else, has none."""
+    if not is_frame(native) or nw.dependencies.is_into_series(native):
+        return None
+    names = native.columns if nw.dependencies.is_pandas_like_dataframe(native) else nw.from_native(native).columns
+    return [str(name) for name in names]
+
+
+def columns_of(native: Any) -> dict[str, Any]:
+    """A frame's columns by name, each as a series of its library."""
+    frame, names = wrapped(native), column_names(native)
+    assert isinstance(frame, nw.DataFrame) and names is not None
+    return {name: series.alias(name).to_native() for name, series in zip(names, frame.iter_columns(), strict=True)}
+
+
+def index_of(value: object) -> Any:
+    """The index of a pandas object, or `None`."""
+    is_pandas = nw.dependencies.is_pandas_like_dataframe(value) or nw.dependencies.is_pandas_like_series(value)
+    return value.index if is_pandas else None  # type: ignore[attr-defined]
+
+
+def take_rows(native: Any, rows: NDArray[np.int64]) -> Any:
+    return native.iloc[rows] if index_of(native) is not None else wrapped(native)[rows].to_native()
+
+
+def arrays_of(name: str, native: Any, order: list[int] | None) -> list[tuple[str, NDArray[Any]]]:
+    """The values of a frame or series, with the words by which an error names them.
+
+    A frame of one numeric dtype is one array, which shares its memory where the library allows. Any other is an
+    array for each column. `order` gives the places of the columns, unless they stand as they should.
+    """
+    frame, names = wrapped(native), column_names(native)
+    if isinstance(frame, nw.Series):
+        return [(f"Column {frame.name!r} of {name}" if frame.name else name, _values(frame))]
+    if not names:
+        raise ValueError(f"{name} has no columns.")
+    frame = frame if order is None else frame.select(nw.nth(order))
+    dtype, *others = set(frame.schema.dtypes())
+    if not others and dtype.is_numeric() and (whole := frame.to_numpy()).dtype.kind in "iuf":
+        return [(name, whole)]
+    pairs = zip(order or range(len(names)), frame.iter_columns(), strict=True)
+    return [(f"Column {names[place]!r} of {name}", _values(series)[:, None]) for place, series in pairs]
+
+
+def order_of(name: str, present: list[str], known: list[str]) -> list[int] | None:
+    """The places of the columns that the model first saw. `None` if they stand in that order."""
+    if present == known:
+        return None
+    if sorted(present) != sorted(known) or len(set(known)) < len(known):
+        missing = abridged([column for column in known if column not in present]) or "none"
+        extra = abridged([column for column in present if column not in known]) or "none"
+        raise ValueError(
+            f"{name} must have the columns that the model was fitted on, each once. Missing: {missing}. "
+            f"Unexpected: {extra}. To go by position instead, pass {name}.to_numpy()."
+        )
+    places = {column: place for place, column in enumerate(present)}
+    return [places[column] for column in known]
+
+
+def _values(series: "nw.Series[Any]") -> NDArray[Any]:
+    values = series.to_numpy()
+    if values.dtype.kind == "O" and series.null_count():  # each library has its own marker for a missing value
+        return np.where(series.is_null().to_numpy(), np.nan, values)
+    return values

@@ -1,0 +1,65 @@
+"""Choosing the rows to hold out: at random with each class in its share, or in whole groups."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+FEW_CLASSES = 20
+
+
+def classes_of(labels: NDArray[Any] | None, rows: int, are_classes: bool | None) -> Rows:
+    """Each row's class, or one class for all where the targets are not class labels.
+
+    A class of one row is never held out. So whole numbers that occur once must show that they are labels, unless the
+    loss says whether they `are_classes`.
+    """
+    one_class = np.zeros(rows, dtype=np.int64)
+    if labels is None:
+        return one_class
+    if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf":
+        is_one_hot = np.isin(labels[0], (0, 1)).all() and (labels.sum(axis=1) == 1).all()
+        return labels.argmax(axis=1) if is_one_hot else one_class
+    if labels.size != rows or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
+        return one_class
+    classes = codes_of(labels)
+    if classes.max() >= max(2, rows // 2):
+        return one_class
+    sizes = np.bincount(classes)
+    if labels.dtype.kind not in "iuf" or sizes.min() > 1:
+        return classes
+    if are_classes is None:
+        are_numbered = labels.min() >= -1 and labels.max() < 2 * len(sizes)
+        are_classes = are_numbered or (len(sizes) <= FEW_CLASSES and (sizes == 1).sum() == 1)
+    return classes if are_classes else one_class
+
+
+def stratified(classes: Rows, wanted: int, random: np.random.Generator) -> Rows:
+    """Evenly spaced picks from the rows sorted by class give each class its share, to within one row."""
+    order = random.permutation(len(classes))
+    has_company = np.bincount(classes)[classes[order]] > 1
+    if has_company.sum() > wanted:  # the only row of a class is needed for training
+        order = order[has_company]
+    order = order[np.argsort(classes[order], kind="stable")]
+    return order[(2 * np.arange(wanted) + 1) * len(order) // (2 * wanted)]
+
+
+def whole_groups(groups: NDArray[Any], wanted: int, random: np.random.Generator | None) -> NDArray[np.bool_]:
+    codes = codes_of(groups)
+    sizes = np.bincount(codes)
+    if len(sizes) < 2 or len(codes) != len(groups):
+        raise ValueError("groups must give one label per row, and at least two different ones.")
+    if random is None:
+        last_row = np.zeros(len(sizes), dtype=np.int64)
+        np.maximum.at(last_row, codes, np.arange(len(codes)))
+        order = np.argsort(-last_row)
+    else:
+        order = random.permutation(len(sizes))
+    taken = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
+    return np.isin(codes, order[:taken])
+
+
+def codes_of(labels: NDArray[Any]) -> Rows:
+    comparable = labels.astype(str) if labels.dtype.kind == "O" else labels
+    return np.unique(comparable.ravel(), return_inverse=True)[1]
