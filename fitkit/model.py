@@ -381,7 +381,7 @@ class Model:
         accelerator, inputs = Accelerator(options.fast), as_inputs(x, batching.collate_fn is not None)
         source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
         rng = self._rng_to_keep(source)
-        plain = Predictor(self.module, self.device, options, source, read, rng)
+        plain = Predictor(self._heads.caller, self.device, options, source, read, rng)
         return like_inputs(accelerator.predictor(plain)(), inputs)
 
     def _rng_to_keep(self, source: Source) -> RNGState | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
 
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
@@ -13,6 +12,7 @@ from fitkit.data.predictions import Predictions, as_one, by_row, joined
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Compute, InferencePass, results_of
 from fitkit.engine.setup import TrainOptions
+from fitkit.objectives.forward import Caller
 
 MOST_BATCHES = 256
 MOST_DEVICE_ELEMENTS = 1 << 16
@@ -23,23 +23,23 @@ class Predictor(InferencePass[Predictions]):
 
     def __init__(
         self,
-        module: nn.Module,
+        caller: Caller,
         device: torch.device,
         options: TrainOptions,
         source: Source,
         read: Callable[[Predictions], Predictions],
         rng: RNGState | None,
     ) -> None:
-        self.forward = forward = partial(options.forward, module, device)
-        super().__init__(source, lambda batch: forward(batch.x), Modes(module), rng)
+        self.forward = forward = partial(options.forward, caller.module, device)
+        super().__init__(source, lambda batch: forward(batch.x), Modes(caller.module), rng)
+        self.inputs_of = caller.inputs
         self.device, self.read, self.is_lowered = device, read, options.precision is not None
 
     def run(self, source: Source, compute: Compute) -> Predictions:
         pieces: list[Predictions] = []
         recent: list[Predictions] = []
         is_on_cpu = self.device.type == "cpu"
-        # The targets help to count the rows, but are no part of what is computed.
-        for batch, output in results_of(lambda batch: compute(Batch(batch.x)), source):
+        for batch, output in results_of(lambda batch: compute(Batch(self.inputs_of(batch))), source):
             recent.append(by_row(output, batch))
             # Joining as it goes bounds what the device holds, and the number of small tensors.
             is_large = not is_on_cpu and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS

@@ -4,20 +4,21 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fitkit.data.batch import Batch, map_tensors, outline
+from fitkit.data.batch import Batch, map_tensors, outline, target_of
+from fitkit.objectives import hugging_face
 
 # "loss", perhaps the parts of `NOT_LOGGED`, and further scalars.
 Result = dict[str, Any]
 LossResult: TypeAlias = Tensor | Mapping[str, object]  # what `compute_loss` may return
 NOT_LOGGED = ("output", "target", "count")
-_TARGET_NAMES = ("labels", "targets")
+_TARGETS = ("labels", "targets")
 _MISFIT = re.compile(
     "cannot be multiplied|same dtype|Input type|[Ee]xpected .*(input|scalar type)|out of range in self"
     "|must be equal to input_size|running_mean should contain"
@@ -31,27 +32,58 @@ def call(module: nn.Module, x: Any) -> Any:
         return module(*x)
     if not isinstance(x, Mapping):
         return module(x)
-    if "labels" in x and not takes_labels(type(module).forward):
-        x = without_labels(x)
+    if "labels" in x and not _takes_labels(type(module).forward):
+        x = _without_labels(x)
     return module(**x)
 
 
-def call_with_targets(module: nn.Module, x: Any, name: str, target: Any) -> Any:
-    """Call a module that takes its targets as the argument `name`."""
-    if isinstance(x, Mapping):
-        return module(**{**without_labels(x), name: target})
-    return module(*(x if isinstance(x, tuple) and not isinstance(x, PackedSequence) else (x,)), **{name: target})
+class Caller:
+    """Calls a module on a batch, with the targets where it needs them.
 
+    Attributes:
+        pretrained: The transformers model that the module is or holds, if there is one.
+    """
 
-def without_labels(x: Any) -> Any:
-    return {name: part for name, part in x.items() if name != "labels"} if isinstance(x, Mapping) else x
+    def __init__(self, module: nn.Module, ignore_index: int | None) -> None:
+        self.module, self.ignore_index = module, ignore_index
+        self.pretrained = hugging_face.pretrained_model_in(module)
+        self.is_causal = hugging_face.is_causal(self.pretrained)
+        self._is_theirs = self.pretrained is not None and hugging_face.has_their_forward(module)
 
+    @cached_property
+    def _arguments(self) -> list[str]:
+        return list(inspect.signature(self.module.forward).parameters)
 
-def target_argument(module: nn.Module, x: Any) -> str | None:
-    """The argument of `forward` for the targets, unless the inputs fill it already."""
-    names = _arguments(type(module).forward)
-    free = names[1 + (0 if isinstance(x, Mapping) else len(x) if isinstance(x, tuple) else 1) :]
-    return next((name for name in _TARGET_NAMES if name in free), None)
+    def inputs(self, batch: Batch) -> Any:
+        """What the module needs for its output alone.
+
+        A decoder makes its own inputs from the labels. A causal model would only work out a loss that no one reads.
+        """
+        x, target = batch.x, target_of(batch)
+        if not self._is_theirs or target is None:
+            return x
+        has_decoder = getattr(self.pretrained.config, "is_encoder_decoder", False)
+        if has_decoder and isinstance(x, Tensor):
+            x = {self.pretrained.main_input_name: x}
+        if not isinstance(x, Mapping) or not (has_decoder or "labels" in x):
+            return x
+        return _without_labels(x) if self.is_causal else {**x, "labels": self._padded(target)}
+
+    def with_targets(self, batch: Batch) -> Any:
+        """What the module returns when it is given the targets too, as `labels` or `targets`."""
+        x, target = batch.x, self._padded(target_of(batch))
+        given = x if isinstance(x, tuple) and not isinstance(x, PackedSequence) else (x,)
+        names = self._arguments
+        free = names if isinstance(x, Mapping) else names[len(given) :]
+        name = "labels" if self._is_theirs and "labels" not in names else next((n for n in _TARGETS if n in free), None)
+        if target is None or name is None:
+            return call(self.module, x)
+        if isinstance(x, Mapping):
+            return self.module(**{name: target, **_without_labels(x)})
+        return self.module(*given, **{name: target})
+
+    def _padded(self, target: Any) -> Any:
+        return hugging_face.with_own_padding(self.pretrained, target, self.ignore_index) if self._is_theirs else target
 
 
 def own_loss(returned: Any) -> tuple[Tensor, Any]:
@@ -127,12 +159,11 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
         raise ValueError(f"The module could not take a batch with x = {described}: {error}. {hint}") from error
 
 
-@cache
-def _arguments(forward: Any) -> list[str]:
-    return list(inspect.signature(forward).parameters)
+def _without_labels(x: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in x.items() if name != "labels"}
 
 
 @cache
-def takes_labels(forward: Any) -> bool:
+def _takes_labels(forward: Any) -> bool:
     parameters = inspect.signature(forward).parameters
     return "labels" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

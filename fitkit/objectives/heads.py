@@ -11,7 +11,7 @@ from fitkit._utils.layers import last_width
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.batch import outline, parts_of
-from fitkit.objectives import hugging_face
+from fitkit.objectives.forward import Caller
 from fitkit.objectives.function_losses import as_loss
 from fitkit.objectives.head import Declaration, Head
 from fitkit.objectives.losses import Loss, LossLike, TorchLoss
@@ -30,6 +30,7 @@ class Heads:
     Attributes:
         by_name: The heads so far.
         sole: The head of the whole output, unless each part was given a loss of its own.
+        caller: Calls the module.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Heads:
         self.names = list(given) if is_per_output else []
         self._options = {"outputs": outputs, "ignore_index": ignore_index, "shift_labels": shift_labels}
         self._weights = _checked_weights(loss_weights, self.names)
-        self._pretrained = hugging_face.pretrained_model_in(module)
+        self.caller = Caller(module, _of_output(ignore_index, SOLE_OUTPUT))
         self._is_augmented = is_augmented
         self._earlier: StateDict = {}
         self.by_name: dict[str, Head] = {}
@@ -174,8 +175,8 @@ class Heads:
             raise TypeError(f"shift_labels must be True or False, got {shift!r}.")
         if ignore_index is not None:
             ignore_index = whole_number("ignore_index", ignore_index, least=None)
-        is_causal = name == SOLE_OUTPUT and hugging_face.is_causal(self._pretrained)
-        is_text = getattr(self._pretrained, "main_input_name", None) == "input_ids"
+        is_causal = name == SOLE_OUTPUT and self.caller.is_causal
+        is_text = getattr(self.caller.pretrained, "main_input_name", None) == "input_ids"
         usual_axis = -1 if is_text else None
         weight = self._weights.get(name, 1.0)
         return Declaration(weight, outputs, ignore_index, shift, usual_axis, is_causal, width, self._is_augmented)

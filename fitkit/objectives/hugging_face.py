@@ -36,6 +36,11 @@ def without_wrapping(output: Any) -> Any:
     return output.logits if is_wrapped(output) else output
 
 
+def has_their_forward(module: nn.Module) -> bool:
+    """Whether the module's `forward` is that of transformers or peft, and so takes `labels` as they do."""
+    return type(module).forward.__module__.startswith(("transformers", "peft"))
+
+
 def with_own_padding(model: Any, labels: Any, ignore_index: int | None) -> Any:
     """Labels in which the ignored ones have the value that the model's own loss ignores."""
     own = getattr(model.config, "semantic_loss_ignore_index", IGNORED)
@@ -59,4 +64,5 @@ def check_not_shifted(x: Any, labels: Any) -> None:
 
 
 def _classes(model: nn.Module) -> list[Any]:
-    return [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
+    kinds = (kind for kind in type(model).__mro__ if issubclass(kind, nn.Module))
+    return [kind for kind in kinds if kind.__module__.startswith("transformers")]

@@ -169,15 +169,19 @@ class FunctionTracker:
         if items is None:
             return self._call(*given)
         # A function of whole sequences or images may leave out the padding itself. Then more of it changes nothing.
+        value = None
         if self.head.spec.unshifted(target).ndim > 1:
             with suppress(*_MISFITS):
                 padded = self.head.for_functions(*with_more_padding(self.head.spec, output, target))
-                value = self._call(*given)
-                if np.allclose(leaves(value), leaves(self._call(*padded)), rtol=1e-6, atol=0):
-                    return value
+                first, second = self._call(*given), self._call(*padded)
+                value = first if np.allclose(leaves(first), leaves(second), rtol=1e-6, atol=0) else None
+        if any(leaves(value)):  # a share of 0 stays 0 in any case, and so proves nothing
+            return value
         try:
             return self._call(*items)
         except _MISFITS as error:
+            if value is not None:
+                return value
             if self.head.is_shift_implied and (target != self.head.spec.ignore_index).all():
                 return self._call(*given)
             raise ValueError(

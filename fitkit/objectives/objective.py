@@ -14,17 +14,7 @@ from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch, count_rows, map_tensors, target_of
 from fitkit.data.schema import NO_TARGETS
 from fitkit.objectives import hugging_face
-from fitkit.objectives.forward import (
-    LossResult,
-    Result,
-    as_result,
-    call,
-    call_with_targets,
-    own_loss,
-    takes_labels,
-    target_argument,
-    without_labels,
-)
+from fitkit.objectives.forward import LossResult, Result, as_result, call, own_loss
 from fitkit.objectives.head import Head
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
 from fitkit.objectives.losses import TorchLoss
@@ -54,8 +44,6 @@ class Objective:
         self.functions = {name: loss.function for name, loss in heads.losses.items()}
         modules = [function for function in self.functions.values() if isinstance(function, nn.Module)]
         self.loss_module = modules[0] if heads.sole and modules else nn.ModuleList(modules)
-        self._pretrained = hugging_face.pretrained_model_in(module)
-        self._is_causal = hugging_face.is_causal(self._pretrained)
         self._has_checked_module = self._has_checked_weights = False
 
     @property
@@ -174,28 +162,11 @@ class Objective:
         restore_snapshot(self.loss_module, state["loss_parameters"])
 
     def _output(self, batch: Batch) -> Any:
-        if self._pretrained is None:
-            return hugging_face.without_wrapping(call(self.module, batch.x))
-        returned = self._call_pretrained(batch)
+        caller = self.heads.caller
+        returned = call(self.module, batch.x if caller.pretrained is None else caller.inputs(batch))
         if not self._has_checked_module and self.heads.sole:
             self._check_shift(self.heads.sole, returned, batch)
         return hugging_face.without_wrapping(returned) if self.heads.sole else returned
-
-    def _call_pretrained(self, batch: Batch) -> Any:
-        """A decoder makes its inputs from the labels. A causal model would only work out a loss that no one reads."""
-        if self._is_causal and self.module is self._pretrained:
-            return call(self.module, without_labels(batch.x))
-        is_needed = getattr(self._pretrained.config, "is_encoder_decoder", False)
-        return self._call_with_targets(batch) if is_needed or batch.y is None else call(self.module, batch.x)
-
-    def _call_with_targets(self, batch: Batch) -> Any:
-        target, name = target_of(batch), target_argument(self.module, batch.x)
-        if self._pretrained is not None and self.heads.sole:
-            target = hugging_face.with_own_padding(self._pretrained, target, self.heads.sole.spec.ignore_index)
-            name = name or ("labels" if takes_labels(type(self.module).forward) else None)
-        if target is None or name is None or (isinstance(batch.x, Mapping) and name != "labels" and name in batch.x):
-            return call(self.module, batch.x)
-        return call_with_targets(self.module, batch.x, name, target)
 
     def _first_output(self, batch: Batch) -> Any:
         """The first real call, whose last operators show whether the outputs are what their losses take."""
@@ -217,7 +188,7 @@ class Objective:
 
     def _check_shift(self, head: Head, returned: Any, batch: Batch) -> None:
         """A module that only holds a language model, and returns something else, follows no convention."""
-        if self.module is not self._pretrained and not hugging_face.is_wrapped(returned):
+        if not hugging_face.has_their_forward(self.module) and not hugging_face.is_wrapped(returned):
             head.drop_implied_shift()
         elif head.is_shift_implied and isinstance(head.loss, TorchLoss):
             hugging_face.check_not_shifted(batch.x, target_of(batch))
@@ -249,7 +220,7 @@ class Objective:
         return torch.where(count > 0, head.score(output, batch, self.module.training), 0)
 
     def _own_loss(self, head: Head, batch: Batch) -> Result:
-        returned = self._call_with_targets(batch)
+        returned = self.heads.caller.with_targets(batch)
         value, logits = own_loss(returned)
         if not self._has_checked_module:
             self._check_shift(head, returned, batch)
