@@ -84,6 +84,20 @@ def test_finetune(capsys, monkeypatch):
     assert variables["whole"].best_epoch
 
 
+def test_language_model(capsys, monkeypatch):
+    """On a tiny random GPT-2 that reads single letters."""
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    letters = {letter: place for place, letter in enumerate(["<|endoftext|>", *"abcdefgh"])}
+    GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained("tiny")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    GPT2LMHeadModel(GPT2Config(vocab_size=len(letters), **sizes)).save_pretrained("tiny")
+    Path("lines.txt").write_text("\n".join("abcdefgh"[: 3 + line % 6] for line in range(200)))
+    options = ["--model", "tiny", "--data", "lines.txt", "--lr", "0.02"]
+    variables, out = run("language_model", capsys, monkeypatch, *options)
+    assert variables["after"] < 3 < 8 < variables["before"] and "perplexity" in out
+
+
 @pytest.fixture
 def mirror(digits, monkeypatch, tmp_path):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / digits)
