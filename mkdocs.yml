@@ -21,6 +21,8 @@ plugins:
 nav:
   - Training: index.md
   - data.md
+  - losses.md
+  - metrics.md
   - callbacks.md
   - regularization.md
   - history.md
