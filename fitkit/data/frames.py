@@ -1,41 +1,48 @@
 """Frames and series of any library, through narwhals."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fitkit._utils.names import abridged
 
 Frame: TypeAlias = "nw.DataFrame[Any] | nw.Series[Any]"
 
 
+class _Kind(NamedTuple):
+    """What narwhals makes of the objects of one type."""
+
+    wrapper: type | None
+    is_pandas: bool
+
+
+_KINDS: dict[type, _Kind] = {}  # asking narwhals takes longer than converting a small batch
+
+
 def is_frame(value: object) -> bool:
     """Whether this is a frame or a series."""
-    if isinstance(value, Tensor | np.ndarray | list | tuple | dict):
-        return False
-    return nw.dependencies.is_into_dataframe(value) or nw.dependencies.is_into_series(value)
+    return _kind_of(value).wrapper in (nw.DataFrame, nw.Series)
 
 
-def check_not_lazy(value: Any) -> None:
-    if isinstance(nw.from_native(value, pass_through=True), nw.LazyFrame):
+def check_not_lazy(value: object) -> None:
+    if _kind_of(value).wrapper is nw.LazyFrame:
         raise TypeError(f"The data is a {type(value).__name__}, which has no rows yet. Collect it first.")
 
 
 def wrapped(native: Any) -> Frame:
-    if nw.dependencies.is_pandas_like_dataframe(native):  # narwhals takes neither repeated names nor numbers as names
+    if _kind_of(native) == (nw.DataFrame, True):  # narwhals takes neither repeated names nor numbers as names
         native = native.set_axis([str(place) for place in range(native.shape[1])], axis=1)
     return nw.from_native(native, eager_only=True, allow_series=True)  # type: ignore[no-any-return]
 
 
 def column_names(native: Any) -> list[str] | None:
     """The names of a frame's columns. A series, or anything else, has none."""
-    if not is_frame(native) or nw.dependencies.is_into_series(native):
+    wrapper, is_pandas = _kind_of(native)
+    if wrapper is not nw.DataFrame:
         return None
-    names = native.columns if nw.dependencies.is_pandas_like_dataframe(native) else nw.from_native(native).columns
-    return [str(name) for name in names]
+    return [str(name) for name in (native if is_pandas else nw.from_native(native)).columns]
 
 
 def columns_of(native: Any) -> dict[str, Any]:
@@ -45,10 +52,9 @@ def columns_of(native: Any) -> dict[str, Any]:
     return {name: series.alias(name).to_native() for name, series in zip(names, frame.iter_columns(), strict=True)}
 
 
-def index_of(value: object) -> Any:
+def index_of(value: Any) -> Any:
     """The index of a pandas object, or `None`."""
-    is_pandas = nw.dependencies.is_pandas_like_dataframe(value) or nw.dependencies.is_pandas_like_series(value)
-    return value.index if is_pandas else None  # type: ignore[attr-defined]
+    return value.index if _kind_of(value).is_pandas else None
 
 
 def take_rows(native: Any, rows: NDArray[np.int64]) -> Any:
@@ -87,6 +93,17 @@ def order_of(name: str, present: list[str], known: list[str]) -> list[int] | Non
         )
     places = {column: place for place, column in enumerate(present)}
     return [places[column] for column in known]
+
+
+def _kind_of(value: Any) -> _Kind:
+    if type(value) not in _KINDS:
+        if nw.dependencies.is_pandas_like_dataframe(value):
+            _KINDS[type(value)] = _Kind(nw.DataFrame, True)
+        else:
+            found = nw.from_native(value, allow_series=True, pass_through=True)
+            wrapper = next((kind for kind in (nw.DataFrame, nw.Series, nw.LazyFrame) if isinstance(found, kind)), None)
+            _KINDS[type(value)] = _Kind(wrapper, nw.dependencies.is_pandas_like_series(value))
+    return _KINDS[type(value)]
 
 
 def _values(series: "nw.Series[Any]") -> NDArray[Any]:

@@ -1,8 +1,9 @@
 """Means over a pass, worked out many batches at a time so that no step waits for the device."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ class MetricAccumulator:
         if not sums or sums["loss"][1] == 0:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
-        losses = {name: means.pop(name) for name in sums if name.partition("/")[0] == "loss"}
+        losses = {"loss": means.pop("loss")} | {name: means.pop(name) for name in sums if name.startswith("loss/")}
         if len(losses) > 1 and self.objective.custom_loss is None:
             counted = [name for name in losses if name != "loss" and sums[name][1]]
             losses["loss"] = sum(self.objective.weight_of(name) * losses[name] for name in counted)
@@ -120,7 +121,7 @@ class MetricAccumulator:
         if self.objective.is_summed(name):
             return sum(values), sum(counts)
         # A mean of nothing may be NaN.
-        return sum([value * count for value, count in zip(values, counts, strict=True) if count]), sum(counts)
+        return sum(compress(map(operator.mul, values, counts), counts)), sum(counts)
 
     def _update_metrics(self, results: Any, targets: Any) -> None:
         assert self.meter is not None

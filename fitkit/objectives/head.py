@@ -66,7 +66,7 @@ class Head:
         """Get ready for new data."""
         self._seen: dict[object, TargetSummary] = defaultdict(TargetSummary)
         self._has_checked = False
-        self._counts_rows = getattr(self.loss.function, "weight", None) is None
+        self._has_no_class_weights = getattr(self.loss.function, "weight", None) is None
 
     def validate(self, target: Any) -> Tensor | None:
         """Check some targets, and flag their rows that have only ignored labels. `None` if there are none."""
@@ -117,9 +117,13 @@ class Head:
     def count(self, batch: Batch) -> Count:
         """The divisor of this head's mean over a batch."""
         _, target, weight = batch
-        if self._counts_rows and not self.has_ignored and weight is None and type(target) is Tensor:  # noqa: SIM102
-            if target.ndim == 1:
-                return target.numel()  # the usual case, on every step
+        if self._has_no_class_weights and weight is None and type(target) is Tensor:  # the usual cases, on every step
+            if target.ndim == 1 and not self.has_ignored:
+                return target.numel()
+            spec = self.spec
+            is_labels = spec.kind == "classes" and target.ndim + 1 == spec.ndim and not spec.shift
+            if is_labels and self._is_torch and self.loss.reduction == "mean" and spec.ignore_index is not None:
+                return target.ne(spec.ignore_index).count_nonzero() if self.has_ignored else target.numel()
         return self.loss.count(self.spec, batch, self.has_ignored)
 
     def items(self, output: Tensor, target: Tensor) -> Items:

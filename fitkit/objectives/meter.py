@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -66,12 +67,13 @@ class Meter:
                 tracker.try_out(pass_rows)
 
     def compute(self, dist: DistContext) -> dict[str, float]:
-        order = list(self.metrics)
-        # A process that has had no rows must still take part.
-        places = dict.fromkeys(place for places in dist.gather(list(self._trackers)) for place in places)
+        places = list(self._trackers)
+        if dist.size > 1:  # a process that has had no rows must still take part
+            places = list(dict.fromkeys(chain(*dist.gather(places))))
         values: dict[str, float] = {}
-        for name, output in sorted(places, key=lambda place: order.index(place[0])):
-            values |= _flattened(self.metrics.logged_name(name, output), self._tracker(name, output).compute(dist))
+        for name in self.metrics:
+            for output in [output for other, output in places if other == name]:
+                values |= _flattened(self.metrics.logged_name(name, output), self._tracker(name, output).compute(dist))
         return values
 
     def state_dict(self) -> StateDict:

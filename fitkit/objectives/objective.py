@@ -122,14 +122,10 @@ class Objective:
         parts = self.heads.targets(target).items()
         return {f"loss/{name}": self.heads[name].count(batch._replace(y=part)) for name, part in parts}
 
-    def head_of(self, name: str) -> Head | None:
-        """The head whose loss is logged under this name, unless that is a sum of several."""
-        return self.heads.sole if name == "loss" else self.heads.by_name.get(name.removeprefix("loss/"))
-
     def is_summed(self, name: str) -> bool:
         """Whether a loss is the sum over a batch's rows, not their mean."""
-        head = self.head_of(name) if name.partition("/")[0] == "loss" else None
-        return head is not None and head.loss.reduction == "sum"
+        head = self.heads.sole if name == "loss" else self.heads.by_name.get(name.removeprefix("loss/"))
+        return head is not None and name.startswith("loss") and head.loss.reduction == "sum"
 
     def weight_of(self, name: str) -> float:
         """The factor on a logged loss in the total."""

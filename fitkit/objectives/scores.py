@@ -183,7 +183,10 @@ class NamedTracker:
                 f"{outline(target)}. Name the output that it scores, as in metrics={{0: [{self.name!r}]}}."
             )
         sums = self.definition.sums(self.head, output, target)
-        if self._sums and _columns_of(sums) != _columns_of(self._sums):
+        if not self._sums:
+            self._sums = sums
+            return
+        if _columns_of(sums) != _columns_of(self._sums):
             raise ValueError(
                 f"{self.name!r} scores each column of the output apart, but their number differs between batches. If "
                 "they are time steps, give the output a last axis of length 1, so that all are scored together."

@@ -18,6 +18,8 @@ def leads(weight: Tensor, values: Tensor) -> bool:
 
 def spread(weight: Tensor, values: Tensor) -> Tensor:
     """`weight` in the shape that broadcasts over the axes of `values` that it lacks."""
+    if weight.shape == values.shape:
+        return weight
     if not leads(weight, values):
         raise ValueError(
             f"Weights must have the leading shape of the targets that are scored, {tuple(values.shape)} in this batch: "
@@ -32,7 +34,7 @@ def mass_of(items: Tensor, *factors: Tensor | None) -> Tensor | None:
     given = [spread(factor, items) for factor in factors if factor is not None]
     for factor in given[1:]:
         given[0] = given[0] * factor
-    return given[0].expand_as(items) if given else None
+    return None if not given else given[0] if given[0].shape == items.shape else given[0].expand_as(items)
 
 
 def weighted_mean(values: Tensor, mass: Tensor | None) -> Tensor:
