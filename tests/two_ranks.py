@@ -3,8 +3,10 @@
 import os
 
 import torch
-from support import Echo, Interrupt, Script, batches, classes, fit, model, network, weights
+from sklearn import metrics as sk
+from support import Echo, Interrupt, Script, batches, classes, fit, model, network, weights, with_forward
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassF1Score
 
@@ -12,6 +14,7 @@ import fitkit
 
 X, y = DATA = classes(41)
 ROWS = list(zip(X, y, strict=True))
+HEADS = X, (y, y.where(X[:, 0] > 0.8, -100))
 RANK = int(os.environ.get("RANK", "0"))
 
 
@@ -31,6 +34,15 @@ def same_as_alone():
             (X, y.where(X[:, 0] > 0.3, -100)), loss=weighted, accumulate=2, fit_options={"batch_size": 4}
         ),
         "loader": outcome(DataLoader(ROWS, 10, shuffle=True), DataLoader(ROWS, 8)),
+        "heads": outcome(
+            HEADS,
+            HEADS,
+            net=with_forward(lambda self, x: (self.b(x), self.b(self.a(x)))),
+            loss=["cross_entropy", lambda output, target: F.cross_entropy(output, target)],
+            metrics={0: [sk.accuracy_score, lambda output, target: output.std()], 1: ["iou"]},
+            accumulate=2,
+        ),
+        "rows": outcome([{"input": x, "labels": label} for x, label in ROWS], 0.25),
         "list": outcome(batches(X, y, size=10)),
         "stopped": outcome(DATA, callbacks=[Script([1, 2, 3]), fitkit.EarlyStopping(patience=1)]),
         "unfrozen": outcome(DATA, net=(late := network()), callbacks=[unfreeze]),
