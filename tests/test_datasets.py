@@ -58,6 +58,11 @@ def test_a_bad_column_is_named_in_any_library(library, column, error, message):
         fit(model(), (library(COLUMNS | {"c": column}), y))
 
 
+def test_a_table_whose_names_cannot_be_read_is_refused():
+    with pytest.raises(TypeError, match="RecordBatch cannot be read by name"):
+        model().predict(pa.record_batch(COLUMNS))
+
+
 def test_a_lazy_frame_must_be_collected():
     for data in (pl.LazyFrame(COLUMNS), (pl.LazyFrame(COLUMNS), y)):
         with pytest.raises(TypeError, match="Collect it"):
@@ -162,7 +167,7 @@ def test_prepare_turns_what_a_loader_yields_into_a_batch(form):
     torch.testing.assert_close(fitted.predict(data), expected.predict(X))
     torch.testing.assert_close(fitted.predict(X), expected.predict(X))
     with pytest.raises(ValueError, match="would not be applied"):
-        fit(fitted, (X, y))
+        fit(fitted, data, (X, y))
 
 
 @pytest.mark.parametrize("as_loader", [False, True])
@@ -205,6 +210,8 @@ def test_a_loader_of_the_users_that_drops_rows_is_refused():
     own = type("Own", (DataLoader,), {"__iter__": lambda self: DataLoader.__iter__(self)})
     with pytest.raises(ValueError, match="drop_last=False"):
         model(Echo(), loss="mae").evaluate(own(ERRORS, 2, drop_last=True))
+    with pytest.raises(ValueError, match="drop_last=False"):
+        model(Echo(), loss="mae").evaluate(DataLoader(ERRORS, None, sampler=BatchSampler(range(3), 2, True)))
 
 
 def prices():
@@ -222,7 +229,9 @@ def test_whole_number_prices_get_a_fair_sample(dtype):
 def test_the_loss_says_whether_whole_numbers_are_classes():
     counts = np.concatenate([np.arange(80) % 4, 4 + np.arange(20)])
     worst = {"worst": lambda output, target: target.max()}
-    assert fit(model(network(outputs=1), loss="mse", metrics=worst), (classes(100)[0], counts), 0.2)["val_worst"][0] > 3
+    for loss in ("mse", lambda out, y: (out - y).abs().mean()):
+        fitted = model(network(outputs=1), loss=loss, metrics=worst)
+        assert fit(fitted, (classes(100)[0], counts), 0.2)["val_worst"][0] > 3
     assert fit(model(network(outputs=24), metrics=worst), (classes(100)[0], counts), 0.2)["val_worst"] == [3]
 
 
@@ -263,6 +272,9 @@ WINDOWS = {
     "flattened": sliding_window_view(SERIES, 12, axis=0).transpose(0, 2, 1).reshape(-1, 24),
     "tokens": sliding_window_view(np.random.default_rng(0).integers(4, size=200), 16),
     "a frame of lags": pl.DataFrame(sliding_window_view(SERIES[:, 0], 3).copy()),
+    "lags and a weekday": np.c_[sliding_window_view(SERIES[:, 0], 10), np.arange(291) % 7],
+    "one series after another": sliding_window_view(SERIES, 5, axis=0).reshape(-1, 10),
+    "standardized": sliding_window_view(SERIES[:, 0], 10) * np.arange(1, 11) + np.arange(10),
     "many short series": sliding_window_view(SERIES.reshape(50, 12), 6, axis=1).reshape(-1, 6),
 }
 
@@ -290,3 +302,10 @@ def test_a_frame_indexed_by_time_is_split_at_random_only_if_asked():
         Regressor(val=0.2).fit(frame, frame.a)
     assert len(split((frame, frame.a), 0.2, by="random")[1][0]) == 8
     assert Regressor(epochs=1).fit(frame, frame.a).history_.stop_reason == "completed"
+
+
+def test_a_version_1_run_resumes_though_its_validation_dropped_rows():
+    """`dropping.pt` holds one epoch of this fit."""
+    shutil.copy(ROOT / "tests" / "fixtures" / "v1" / "dropping.pt", ".")
+    val = DataLoader(TensorDataset(X, y), 16, drop_last=True)
+    assert len(fit(model(), (X, y), val, 2, [fitkit.Checkpoint("dropping.pt", resume=True)])["val_loss"]) == 2

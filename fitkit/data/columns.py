@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fitkit._utils import private
-from fitkit.data.frames import arrays_of, check_not_lazy, is_frame
+from fitkit.data.frames import arrays_of, check_readable, is_frame
 
 SCAN_BYTES = 8 << 20
 SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
@@ -123,7 +123,7 @@ def numbers_of(name: str, raw: Any, order: list[int] | None = None) -> Any:
     elif isinstance(raw, np.ma.MaskedArray):
         values = np.ma.filled(raw.astype(float), np.nan) if np.ma.is_masked(raw) else raw.data
     else:
-        check_not_lazy(raw)
+        check_readable(raw)
         try:
             is_tensors = isinstance(raw, list) and raw and isinstance(raw[0], Tensor)
             values = torch.stack(raw).detach() if is_tensors else np.asarray(raw)

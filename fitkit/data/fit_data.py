@@ -32,11 +32,18 @@ class Holdout:
         self.splitter, self.are_classes = splitter, are_classes
         self.rows: list[Tensor] = list(map(torch.from_numpy, splitter.rows(are_classes))) if splitter else []
         self.given_sizes: tuple[int | None, int | None] | None = None
+        self.is_version_1 = False
+
+    def check(self) -> None:
+        """Refuse to begin a run that would validate on what it trains on."""
+        if self.splitter:
+            self.splitter.check_no_leak()
 
     def state_dict(self) -> StateDict:
         return {"are_classes": self.are_classes, "is_version_1": False}
 
     def load_state_dict(self, state: StateDict) -> None:
+        self.is_version_1 = state["is_version_1"]
         if self.splitter:
             self.are_classes = state["are_classes"]
             for rows, earlier in zip(self.rows, self.splitter.rows(self.are_classes), strict=True):
@@ -58,6 +65,13 @@ class FitData:
     dist: DistContext
     holdout: Holdout
 
+    def has_val_rows(self, rows: int | None) -> bool:
+        """Whether a checkpoint's count of validation rows fits. Version 1 left out those that a loader dropped."""
+        present, size = (self.val.rows, self.val.batch_size) if self.val else (None, None)
+        return rows == present or bool(
+            present and size and self.holdout.is_version_1 and rows == present // size * size
+        )
+
     def longest_pass(self, steps_per_epoch: int | None) -> int:
         """The rows of an epoch or of a validation, whichever has more, as far as they are known."""
         train = steps_per_epoch * (self.train.batch_size or 1) if steps_per_epoch else self.train.rows
@@ -73,7 +87,7 @@ def open_fit_data(
     are_classes: bool | None = None,
 ) -> FitData:
     """Open and check both. `batching` is that of the training data, and `wrap` is applied to each source."""
-    if schema.prepare and is_arrays(train):
+    if schema.prepare and (is_arrays(train) or is_arrays(val)):
         raise ValueError(
             "prepare is for the batches of a Dataset or a loader, and would not be applied to these arrays. "
             "Prepare the arrays themselves, or pass them as a TensorDataset."
@@ -87,7 +101,7 @@ def open_fit_data(
         train_source, val_source = map(wrap, _parts(train, holdout, schema, (for_training, in_order)))
     else:
         holdout = Holdout(None, are_classes)
-        if isinstance(val, DataLoader) or is_arrays(val):
+        if isinstance(val, DataLoader):
             in_order = replace(in_order, collate_fn=None)
         train_source = wrap(open_source(train, schema, for_training))
         val_source = None if val is None else wrap(open_source(val, schema, in_order))

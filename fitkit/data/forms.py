@@ -13,7 +13,7 @@ from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import as_batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
-from fitkit.data.frames import check_not_lazy
+from fitkit.data.frames import check_readable
 from fitkit.data.loaders import LoaderSource, with_all_rows
 from fitkit.data.rows import Collate, CollateRecords, collate, holds_rows, is_hugging_face
 from fitkit.data.schema import InputSchema, is_nested_numbers
@@ -78,6 +78,8 @@ def is_arrays(data: object) -> bool:
 def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
     if is_arrays(data) and not (batching.collate_fn and isinstance(data, list)):
         return array_source(open_table(data, schema, batching), batching)
+    if hasattr(type(data), "num_nodes") and not isinstance(data, Dataset):  # one graph iterates over its attributes
+        data = [data]
     if holds_rows(data) or (batching.collate_fn and isinstance(data, list)):
         data = row_loader(data, schema, batching)
     elif batching.collate_fn:
@@ -87,7 +89,7 @@ def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
     elif batching.needs_all_rows and isinstance(data, DataLoader):
         data = with_all_rows(data)
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
-        check_not_lazy(data)
+        check_readable(data)
         raise TypeError(
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
@@ -108,7 +110,10 @@ def row_loader(dataset: Any, schema: InputSchema, batching: Batching) -> DataLoa
     while type(whole) is Subset:
         whole = whole.dataset
     is_records = (isinstance(whole, list) or is_hugging_face(whole)) and schema.prepare is None
-    collate_fn = batching.collate_fn or (CollateRecords(schema.module) if is_records else collate)
+    collate_fn = batching.collate_fn or collate
+    # The user's own function may read any column. Hugging Face's collators fail on text.
+    if is_records and (collate_fn is collate or type(collate_fn).__module__.startswith("transformers")):
+        collate_fn = CollateRecords(schema.module, collate_fn)
     return DataLoader(dataset, batching.size_for(rows), batching.shuffle and rows is not None, collate_fn=collate_fn)
 
 

@@ -26,9 +26,12 @@ def is_frame(value: object) -> bool:
     return _kind_of(value).wrapper in (nw.DataFrame, nw.Series)
 
 
-def check_not_lazy(value: object) -> None:
+def check_readable(value: object) -> None:
+    """Refuse a table that is no frame, whose columns could not be matched by name."""
     if _kind_of(value).wrapper is nw.LazyFrame:
         raise TypeError(f"The data is a {type(value).__name__}, which has no rows yet. Collect it first.")
+    if hasattr(type(value), "columns"):
+        raise TypeError(f"A {type(value).__name__} cannot be read by name. Make it a pandas, polars or PyArrow table.")
 
 
 def wrapped(native: Any) -> Frame:

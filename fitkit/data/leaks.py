@@ -10,6 +10,7 @@ from fitkit.data.frames import index_of
 
 RUNS, RUN_LENGTH = 4, 9  # the neighbouring rows that are looked at
 FEWEST_PAIRS = 8
+MOST_COLUMNS = 4096
 _REMEDY = (
     "Hold out the last rows with fitkit.split(data, fraction, by='tail'). If the order does not matter, say so with "
     "fitkit.split(data, fraction, by='random')."
@@ -37,19 +38,32 @@ def check_no_overlap(rows: int, read: Callable[[NDArray[np.int64]], dict[str, ND
     length = min(RUN_LENGTH, rows)
     runs = np.linspace(0, rows - length, min(RUNS, rows // length)).astype(np.int64)[:, None] + np.arange(length)
     for name, values in read(runs.ravel()).items():
-        if values.ndim < 2 or values.dtype.kind not in "iuf":
+        if values.ndim < 2 or not values.size or values.dtype.kind not in "iuf":
             continue
         by_run = values.reshape(*runs.shape, *values.shape[1:])
         earlier, later = (part.reshape(-1, *values.shape[1:]) for part in (by_run[:, :-1], by_run[:, 1:]))
-        for axis in range(1, values.ndim):
-            first, second = (
-                np.moveaxis(part, axis, 1).reshape(*part.shape[:1], part.shape[axis], -1) for part in (earlier, later)
+        if _has_lagged_columns(earlier, later) or any(_slides_along(earlier, later, a) for a in range(1, values.ndim)):
+            raise ValueError(
+                f"The rows of {name} are overlapping windows of a series, so a random split would validate on values "
+                f"that training has seen. {_REMEDY}"
             )
-            if _slides(first, second) or _slides(first[:, ::-1], second[:, ::-1]):  # lags may be newest first
-                raise ValueError(
-                    f"The rows of {name} are overlapping windows of a series, so a random split would validate on "
-                    f"values that training has seen. {_REMEDY}"
-                )
+
+
+def _has_lagged_columns(earlier: NDArray[Any], later: NDArray[Any]) -> bool:
+    """Whether a quarter of the columns repeat another column of the row before. Ranks show that at any scale."""
+    if earlier[0].size > MOST_COLUMNS:
+        return False
+    earlier, later = (part.reshape(len(part), -1) for part in (earlier, later))
+    before, after = (np.argsort(part, axis=0, kind="stable").T for part in (earlier, later))
+    distinct = (np.diff(np.sort(later, axis=0), axis=0) != 0).sum(axis=0)
+    is_telling = (distinct >= FEWEST_PAIRS) & (before != after).any(axis=1)  # a trend keeps its ranks anyway
+    known = {ranks.tobytes() for ranks in before}
+    return 4 * sum(ranks.tobytes() in known for ranks in after[is_telling]) >= len(after) > 0
+
+
+def _slides_along(earlier: NDArray[Any], later: NDArray[Any], axis: int) -> bool:
+    first, second = (np.moveaxis(part, axis, 1).reshape(len(part), part.shape[axis], -1) for part in (earlier, later))
+    return _slides(first, second) or _slides(first[:, ::-1], second[:, ::-1])  # lags may be newest first
 
 
 def _slides(earlier: NDArray[Any], later: NDArray[Any]) -> bool:

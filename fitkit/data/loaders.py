@@ -172,13 +172,13 @@ class _Rebatcher:
 
 def with_all_rows(loader: DataLoader[Any]) -> DataLoader[Any]:
     """The loader, or one like it that keeps the rows of its last, smaller batch."""
-    batches: Any = loader.batch_sampler
+    batches: Any = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
     if not getattr(batches, "drop_last", False):
         return loader
     is_stream = isinstance(loader.dataset, IterableDataset)
     if type(batches) is BatchSampler and not is_stream and len(batches.sampler) % batches.batch_size == 0:  # type: ignore[arg-type]
         return loader
-    if type(batches) is not BatchSampler or not _reads_as_torch(loader):
+    if type(loader.batch_sampler) is not BatchSampler or not _reads_as_torch(loader):
         raise ValueError("This loader would leave its last rows out of the evaluation. Give it drop_last=False.")
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     return DataLoader(loader.dataset, batches.batch_size, sampler=None if is_stream else batches.sampler, **options)

@@ -50,16 +50,19 @@ def collate(rows: list[Any]) -> Any:
 class CollateRecords:
     """Stacks dict rows for a module, as Hugging Face does: "label" is the target, and unused text is left out."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, stack: Collate) -> None:
+        self.stack = stack
         self.arguments = set(inspect.signature(module.forward).parameters)
 
     def __call__(self, rows: list[Any]) -> Any:
         first = rows[0]
         if not isinstance(first, Mapping):
-            return collate(rows)
+            return self.stack(rows)
         wanted = {*self.arguments, "label", "labels"}
         unused = {key for key, value in first.items() if key not in wanted and _is_text(value)}
-        batch = collate([{key: row[key] for key in row if key not in unused} for row in rows] if unused else rows)
+        batch: Any = self.stack(
+            [{key: row[key] for key in row if key not in unused} for row in rows] if unused else rows
+        )
         if "label" in batch and "labels" not in batch and "label" not in self.arguments:
             batch["labels"] = batch.pop("label")
         return batch
@@ -91,7 +94,8 @@ def _is_text(value: object) -> bool:
 
 def _is_row(item: object) -> bool:
     if isinstance(item, tuple) and len(item) == 2:
-        return _axes(item[1]) == 0
+        x, y = item
+        return _axes(y) == 0 or (_axes(x) == _axes(y) == 1 and len(x) != len(y))
     return isinstance(item, Mapping) and bool(item) and _is_record(item)
 
 

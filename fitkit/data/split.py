@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -49,6 +50,7 @@ def split(
         ```
     """
     splitter = Splitter(data, fraction, by, groups, seed)
+    splitter.check_no_leak()
     train, val = splitter.rows()
     if not np.array_equal(val, splitter.rows(are_classes=True)[1]):
         CHANGED_SINCE_VERSION_1.add((len(train), len(val)))
@@ -61,7 +63,7 @@ class Splitter:
     def __init__(self, data: Any, fraction: float, by: By | None = None, groups: Groups = None, seed: int = 0) -> None:
         fraction = number("The validation fraction", fraction, below=1, positive=True)
         one_of("by", by, (None, "random", "tail"))
-        self.by, self.seed = by, whole_number("seed", seed, least=0)
+        self.data, self.by, self.seed = data, by, whole_number("seed", seed, least=0)
         _check_splittable(data)
         arrays = named_leaves(as_batch(data)) if is_arrays(data) else {"the data": range(len(data))}
         self.length = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
@@ -75,8 +77,10 @@ class Splitter:
                 check_not_timed(name, array)
             if by == "tail" and not all(times.is_monotonic_increasing for times in times_of(array)):
                 raise ValueError(f"by='tail' holds out the last rows, but {name} is not sorted by time.")
-        if by is None and groups is None:
-            check_no_overlap(self.length, lambda rows: _inputs_at(data, rows))
+
+    def check_no_leak(self) -> None:
+        if self.by is None and self.groups is None:
+            check_no_overlap(self.length, partial(_inputs_at, self.data))
 
     def rows(self, are_classes: bool | None = None) -> tuple[Rows, Rows]:
         """The rows to train on and to hold out. A loss may know whether whole numbers `are_classes`."""
@@ -145,7 +149,7 @@ def _inputs_at(data: Any, rows: Rows) -> dict[str, NDArray[Any]]:
     else:
         with RNGState(torch.device("cpu")).kept():  # a row may be drawn through a random transform
             items = [data[row] for row in rows.tolist()]
-        parts = [leaves(item[0] if isinstance(item, tuple) else item, lists=False) for item in items]
+        parts = [leaves(item[:-1] or item if isinstance(item, tuple) else item, lists=False) for item in items]
         columns = {f"input {place}": list(column) for place, column in enumerate(zip(*parts, strict=False), start=1)}
     arrays = {}
     for name, column in columns.items():

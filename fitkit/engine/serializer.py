@@ -65,10 +65,14 @@ class FitSerializer:
     def check(self, epochs: int) -> None:
         """Refuse a checkpoint of another run, or files that are in the way."""
         if saved := self._waiting:
+            if self.data.has_val_rows(saved["identity"]["validation rows"]):
+                saved["identity"]["validation rows"] = self.identity["validation rows"]
             files.check_same(self._name, saved["identity"], files.storable(self.identity, "The run"))
             check_model_state(self._name, saved, self.setup.module, self.setup)
             if (reached := saved["fit"]["position"]["epoch"]) > epochs:
                 raise ValueError(f"{self._name} is at epoch {reached}, past epochs={epochs}. Raise epochs.")
+        else:
+            self.data.holdout.check()
         self.data.dist.on_first_rank(self.files.check)
 
     def load(self) -> None:
