@@ -251,8 +251,8 @@ def test_ignore_index_serves_regression_too():
 
 
 @pytest.mark.parametrize("loss", ["mae", lambda output, target: (output - target).abs().mean()])
-def test_minus_100_is_a_number_in_regression(loss):
-    targets = torch.tensor([-100, -3, 5, -100])
+@pytest.mark.parametrize("targets", [[-100, -3, 5, -100], [-100, 3, 5, -100], [-100.0, 3, 5, -100]])
+def test_minus_100_is_a_number_in_regression(loss, targets):
     found = model(Echo(), loss=loss, metrics=["mae"]).evaluate((torch.zeros(4), targets), batch_size=1)
     assert found == {"loss": 52, "mae": 52}
 

@@ -43,6 +43,14 @@ def test_a_function_gets_the_targets_as_they_were_given():
     assert score(lambda out, y: (out.squeeze(-1) - y).abs().max(), values[:, None], values, "mse") == 0
 
 
+def test_no_function_is_broadcast_whatever_it_computes_with():
+    values = torch.arange(4.0)
+    assert score(lambda out, y: abs(out.numpy() - y.numpy()).mean(), values[:, None], values, "mse") == 0
+    assert score(lambda out, y: abs(out.numpy()[:, 0] - y.numpy()).mean(), values[:, None], values, "mse") == 0
+    assert score(lambda out, y: ((out > 0) & y).sum(), values[:, None], [0, 1, 1, 0], "bce_with_logits") == 2
+    assert score(torchmetrics.KendallRankCorrCoef(), values[:, None], values, "mse") == pytest.approx(1)
+
+
 def test_per_batch_is_a_mean_over_the_real_batches():
     sizes = fitkit.per_batch(lambda output, target: len(target))
     assert score(sizes, *classes(1000), size=30) == pytest.approx((990 * 30 + 10 * 10) / 1000)
@@ -94,6 +102,9 @@ def test_a_function_that_can_take_neither_form_is_refused():
     labels = torch.tensor([[0, 1, 2, -100]] * 2)
     with pytest.raises(ValueError, match="does not leave out the label -100"):
         score(lambda out, y: (out.argmax(2) == y).float().mean(), F.one_hot(labels.clamp(0)).float(), labels)
+    guesses = F.one_hot(torch.tensor([[0, 1, 2, 0], [0, 0, 2, 0]])).float()
+    with pytest.raises(ValueError, match="belong to one row"):
+        score(lambda out, y: (out.argmax(-1) == y).all(-1).float().mean(), guesses, labels)
 
 
 def test_sklearns_functions_get_the_truth_first():
@@ -118,6 +129,8 @@ def test_sklearns_functions_of_several_classes():
     logits = torch.randn(40, 4) + F.one_hot(labels)
     for function in (partial(sk.roc_auc_score, multi_class="ovo"), sk.top_k_accuracy_score):
         assert score(function, logits, labels) == pytest.approx(function(labels, logits.double().softmax(1)))
+    assert score(sk.mean_absolute_error, logits, labels) == sk.mean_absolute_error(labels, logits.argmax(1))
+    assert score(sk.hinge_loss, logits, labels) == pytest.approx(sk.hinge_loss(labels, logits))
     found = model(Echo(), metrics=[partial(sk.recall_score, average=None)]).evaluate((logits, labels))
     assert [found[f"recall_score/{c}"] for c in range(4)] == list(
         sk.recall_score(labels, logits.argmax(1), average=None)

@@ -1,5 +1,7 @@
 """Common mistakes are refused on the first batch, before any update, and without another call of the module."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import Echo, assert_same_weights, classes, fit, model, network, weights, with_forward
@@ -23,6 +25,9 @@ YES = (y > 0).float()
         (lambda self, x: self.b(x).softmax(1)[:, 1], F.binary_cross_entropy_with_logits, YES, "softmax"),
         (lambda self, x: (self.a(x), self.b(x).softmax(1)), ["mse", "cross_entropy"], (X, y), "softmax"),
         (lambda self, x: self.b(x), "nll", y, "gives logits"),
+        (lambda self, x: F.dropout(self.b(x) / 2, 0.1, self.training), "nll", y, "gives logits"),
+        (lambda self, x: torch.cat([self.b(x), self.a(x)], dim=1), "nll", y, "gives logits"),
+        (lambda self, x: self.b(x).sigmoid().clamp(1e-6), partial(F.cross_entropy, label_smoothing=0.1), y, "sigmoid"),
         (lambda self, x: self.b(x.expand(2, -1, -1).transpose(0, 1)).mean(1), "nll", y, "gives logits"),
         (lambda self, x: self.b(x).softmax(1), F.nll_loss, y, "gives probabilities"),
     ],
@@ -45,6 +50,7 @@ def test_an_output_that_the_loss_cannot_take(forward, loss, target, message, run
     [
         (lambda self, x: self.b(self.a(x).sigmoid()) * 1e-3 + 1 / 3, "cross_entropy"),  # they only look like it
         (lambda self, x: self.b(x) * self.b(x).sigmoid(), "cross_entropy"),
+        (lambda self, x: 30 * self.b(x).sigmoid(), "cross_entropy"),
         (lambda self, x: self.b(x).log_softmax(1), "cross_entropy"),
         (lambda self, x: self.b(x).softmax(1).log(), "nll"),
         (lambda self, x: self.b(x) + -self.b(x).logsumexp(1, keepdim=True), "nll"),

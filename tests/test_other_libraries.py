@@ -146,6 +146,66 @@ def test_a_module_that_only_holds_a_language_model_shifts_nothing():
     assert model(net).evaluate((ids, ids % 3))["loss"] == pytest.approx(F.cross_entropy(net(ids).mT, ids % 3).item())
 
 
+class Unwrapping(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.inner, self.read = llama(), read
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        return self.read(self.inner(input_ids, attention_mask, labels=labels))
+
+
+@pytest.mark.parametrize(
+    ("read", "loss"),
+    [
+        (lambda result: result.logits, "cross_entropy"),
+        (lambda result: {"loss": result.loss, "logits": result.logits}, None),
+        (lambda result: result, lambda result, labels: shifting(result.logits, labels)),
+    ],
+)
+def test_a_module_around_a_language_model_is_shifted_where_the_labels_are_its_tokens(read, loss):
+    net = Unwrapping(read)
+    own = net.inner(**pad(ROWS)).loss
+    found = model(net, loss=loss, metrics=["perplexity"], outputs="logits").evaluate(ROWS, batch_size=2, collate_fn=pad)
+    assert found == pytest.approx({"loss": own.item(), "perplexity": own.exp().item()}, rel=1e-5)
+
+
+def test_a_language_model_with_a_new_head_shifts_nothing():
+    net, ids = llama(), torch.randint(3, VOCABULARY, (4, 6))
+    net.lm_head = nn.Linear(8, 3)
+    expected = F.cross_entropy(net(ids).logits.mT, ids % 3).item()
+    assert model(net).evaluate((ids, ids % 3))["loss"] == pytest.approx(expected)
+
+
+def test_predictions_work_out_no_loss():
+    net, ids = tagger(), torch.randint(VOCABULARY, (4, 6))
+    unlabelled = {"input_ids": ids, "labels": torch.full_like(ids, -1)}
+    assert torch.equal(fitkit.Model(net, "cpu").predict_classes(unlabelled), net(ids).logits.argmax(2))
+    net.config.num_labels = 2
+    net = transformers.DistilBertForQuestionAnswering(net.config)
+    found = fitkit.Model(net, "cpu").predict(
+        {"input_ids": ids, "start_positions": ids[:, 0], "end_positions": ids[:, 1]}
+    )
+    assert list(found) == ["start_logits", "end_logits"]
+
+
+def test_text_is_kept_from_hugging_faces_collators():
+    letters = transformers.BertTokenizer(vocab={token: place for place, token in enumerate(["[PAD]", "[UNK]"])})
+    rows = [row | {"text": "unused", "labels": row["input_ids"]} for row in ROWS]
+    fitted, collator = model(tagger(), loss=None), transformers.DataCollatorForTokenClassification(letters)
+    assert fitted.evaluate(rows, collate_fn=collator) == pytest.approx(fitted.evaluate(ROWS, collate_fn=pad))
+
+
+def test_a_segmentation_models_own_void_label_is_not_counted():
+    sizes = {"hidden_sizes": [4], "depths": [1], "sr_ratios": [1], "num_attention_heads": [1], "decoder_hidden_size": 4}
+    config = transformers.SegformerConfig(num_encoder_blocks=1, num_labels=3, **sizes)
+    net, masks = transformers.SegformerForSemanticSegmentation(config).eval(), torch.randint(3, (2, 8, 8))
+    nn.init.normal_(net.decode_head.classifier.bias)
+    masks[0], masks[0, 0, 0] = 255, 0
+    data = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": masks}
+    assert model(net, loss=None).evaluate(data, batch_size=1)["loss"] == pytest.approx(net(**data).loss.item())
+
+
 class GraphClassifier(nn.Module):
     def __init__(self):
         super().__init__()

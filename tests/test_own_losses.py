@@ -1,6 +1,7 @@
 """A loss that is right in the plain loop gives the plain loop's weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ RIGHT_WHEN_FLAT = [
     lambda out, y: (out.squeeze(1) + torch.randn_like(y) - y).abs().mean(),
     lambda out, y: F.binary_cross_entropy_with_logits(out.squeeze(1), (y > 0).float()),
     pairwise,
+    lambda out, y: F.softplus(-(out - out.T) * torch.sign(y.view(-1, 1) - y)).mean(),
     cox,
 ]
 RIGHT_AS_A_COLUMN = [
@@ -95,9 +97,25 @@ class Transposing(nn.CrossEntropyLoss):
         return super().forward(output.mT, target)
 
 
+class Focal(nn.CrossEntropyLoss):
+    def forward(self, output, target):
+        return F.cross_entropy(output.mT, target, self.weight, reduction="none").square().sum() / (target >= 0).sum()
+
+
+def shifting(out, y):
+    return F.cross_entropy(out[:, :-1].mT, y[:, 1:])
+
+
 WEIGHTS = torch.tensor([1.0, 5.0, 0.5])
 OF_SEQUENCES = [
     (flattening, flattening),
+    (shifting, shifting),
+    (Focal(WEIGHTS), Focal(WEIGHTS)),
+    (partial(F.cross_entropy, weight=WEIGHTS), lambda out, y: F.cross_entropy(out.mT, y, WEIGHTS)),
+    (lambda out, y: F.cross_entropy(out.mT, y, WEIGHTS),) * 2,
+    (lambda out, y: F.cross_entropy(out.mT, y.clamp(0), ignore_index=0),) * 2,
+    (lambda out, y: F.cross_entropy(out.transpose(0, 1).flatten(0, 1), y.T.flatten(), reduction="none"), flattening),
+    (lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0], reduction="none"), flattening),
     (lambda out, y: F.cross_entropy(out.mT, y, reduction="none"), flattening),
     (lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten(), reduction="none"), flattening),
     (Subclass(WEIGHTS), lambda out, y: F.cross_entropy(out.mT, y, WEIGHTS)),
@@ -109,7 +127,7 @@ OF_SEQUENCES = [
 ]
 
 
-@settings(max_examples=80)
+@settings(max_examples=200)
 @given(losses=st.sampled_from(OF_SEQUENCES), size=st.integers(1, 6), is_trimmed=st.booleans(), seed=st.integers(0, 9))
 def test_padded_batches_add_up_to_one_batch(losses, size, is_trimmed, seed):
     torch.manual_seed(seed)
@@ -123,6 +141,27 @@ def test_padded_batches_add_up_to_one_batch(losses, size, is_trimmed, seed):
     expected = by_hand(net, torch.optim.SGD(net.parameters(), 0.1), [(x, labels)], 3, losses[1])
     assert history["loss"] == pytest.approx(expected, rel=1e-5)
     assert history["val_loss"][:2] == pytest.approx(expected[1:], rel=1e-5)
+    assert_same_weights(fitted, net)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    ["cross_entropy", lambda out, y: (F.cross_entropy(out, y, reduction="none") * (y >= 0)).sum() / (y >= 0).sum()],
+)
+def test_a_batch_without_labels_keeps_its_place_in_an_update(loss):
+    labels, net = y.where(torch.arange(12) % 5 != 1, -100), network()
+    fitted = model(copy.deepcopy(net), "sgd", loss, lr=0.1, accumulate=4)
+    fit(fitted, (X, labels), batch_size=1, shuffle=False)
+    by_hand(net, torch.optim.SGD(net.parameters(), 0.1), batches(X, labels, size=4), 1)
+    assert_same_weights(fitted, net)
+
+
+def test_a_function_may_learn_from_a_batch_without_labels():
+    loss = lambda out, y: F.cross_entropy(out, y, reduction="sum") + out.square().mean()  # noqa: E731
+    data, net = batches(X, y.where(torch.arange(12) < 4, -100), size=4), network()
+    fitted = model(copy.deepcopy(net), "sgd", loss, lr=0.1)
+    fit(fitted, data)
+    by_hand(net, torch.optim.SGD(net.parameters(), 0.1), data, 1, loss)
     assert_same_weights(fitted, net)
 
 

@@ -40,6 +40,7 @@ class Accumulation:
     ) -> None:
         self.objective, self.size, self.augment = setup.objective, setup.options.accumulate, setup.options.augment
         self.dist, self.weigh, self.before_user_code = dist, weigh, before_user_code
+        self.objective.shares_updates = self.size > 1 or dist.size > 1
 
     def __call__(self, batches: Iterable[tuple[Batch, bool]]) -> Iterator[MicroBatch]:
         if self.size == self.dist.size == 1:
@@ -48,9 +49,9 @@ class Accumulation:
                 if is_counted:
                     yield micro
         else:
-            counted_somewhere = (pair for pair in batches if self.dist.sum(pair[1]))
-            while window := list(islice(counted_somewhere, self.size)):
-                yield from self._update(window)
+            remaining = iter(batches)
+            while window := list(islice(remaining, self.size)):
+                yield from self._update([pair for pair in window if self.dist.sum(pair[1])])
 
     def _update(self, window: list[tuple[Batch, bool]]) -> Iterator[MicroBatch]:
         weighed = [self.weigh(batch) if self.weigh else batch for batch, _ in window]

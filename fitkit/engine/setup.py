@@ -15,7 +15,7 @@ from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
 from fitkit.objectives.forward import Result, call
-from fitkit.objectives.hugging_face import without_wrapping
+from fitkit.objectives.hugging_face import predictions_in
 from fitkit.objectives.objective import Objective
 from fitkit.optim.optimizers import Optimizers
 from fitkit.optim.schedulers import SchedulerLike
@@ -57,7 +57,7 @@ class TrainOptions:
 
     def forward(self, module: nn.Module, device: torch.device, x: Any) -> Any:
         with self.autocast(device):
-            return without_wrapping(call(module, x))
+            return predictions_in(call(module, x))
 
 
 @dataclass

@@ -10,17 +10,21 @@ from collections.abc import Callable
 from itertools import islice, product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fitkit._utils import private
+from fitkit._utils.calls import CallLog
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import leaves, with_leaves
 
 MOST_FORMS = 16
 MOST_SQUARE_ELEMENTS = 1 << 22
-_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, UserWarning)
-Form = tuple[bool, ...]  # for each flat target, whether it becomes a column
+_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, UserWarning, MemoryError)
+Function = Callable[[Any, Any], Any]
+Form = tuple[str, ...]  # of each flat target: "flat", "column", or "floats" for a column of floats
 
 
 class TooLarge(BaseException):
@@ -28,25 +32,34 @@ class TooLarge(BaseException):
 
 
 class SquareCounter(private.DispatchMode):
-    """Counts the new tensors that have two axes of length `rows`."""
+    """Counts the operators that broadcast outputs against targets. A ranking loss pairs each with their own kind."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, output: Any, target: Any) -> None:
         super().__init__()
         self.rows, self.squares = rows, 0
+        self._origins = WeakIdKeyDictionary()
+        for origin, tree in (("output", output), ("target", target)):
+            self._note(tree, {origin})
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        shapes = [leaf.shape for leaf in args if isinstance(leaf, Tensor)]
-        if torch.Tag.pointwise in operator.tags:
-            self._stop_if_large(torch.broadcast_shapes(*shapes))
+        tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
+        origins = set().union(*(self._origins.get(tensor, ()) for tensor in tensors))
+        if len(origins) == 2 and torch.Tag.pointwise in operator.tags and not any(map(self._is_square, tensors)):
+            joint = torch.empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), device="meta")
+            if self._is_square(joint) and joint.numel() > MOST_SQUARE_ELEMENTS:
+                raise TooLarge
+            self.squares += self._is_square(joint)
         result = operator(*args, **kwargs)
-        if isinstance(result, Tensor) and self.rows > 1 and result.shape.count(self.rows) > 1:
-            self._stop_if_large(result.shape)
-            self.squares += all(shape.count(self.rows) < 2 for shape in shapes)
+        self._note(result, origins)
         return result
 
-    def _stop_if_large(self, shape: torch.Size) -> None:
-        if shape.count(self.rows) > 1 and shape.numel() > MOST_SQUARE_ELEMENTS:
-            raise TooLarge
+    def _is_square(self, tensor: Tensor) -> bool:
+        return self.rows > 1 and tensor.shape.count(self.rows) > 1
+
+    def _note(self, tree: Any, origins: set[str]) -> None:
+        for leaf in leaves(tree):
+            if isinstance(leaf, Tensor):
+                self._origins[leaf] = origins
 
 
 class ColumnRule:
@@ -55,7 +68,7 @@ class ColumnRule:
     def __init__(self) -> None:
         self._forms: dict[object, Form] = {}
 
-    def __call__(self, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
+    def __call__(self, function: Function, output: Any, target: Any) -> Any:
         if self.is_in_doubt(output, target):
             return self._choose(function, output, target, _flat_targets(output, target))
         return function(output, self.in_form(output, target))
@@ -70,23 +83,14 @@ class ColumnRule:
         flat = _flat_targets(output, target)
         return _in_form(target, flat, self._forms[_case(flat)]) if flat else target
 
-    def _choose(self, function: Callable[[Any, Any], Any], output: Any, target: Any, flat: dict[int, Tensor]) -> Any:
+    def _choose(self, function: Function, output: Any, target: Any, flat: dict[int, Tensor]) -> Any:
         """Try the given form and, only if it is in doubt, the others. No random draw is repeated or lost."""
         column = next(iter(flat.values()))
         rng = RNGState(column.device)
-        start, given, columns = rng.state_dict(), (False,) * len(flat), (True,) * len(flat)
-        costs: dict[Form, float] = {}
-        for form in dict.fromkeys([given, columns, *islice(product((False, True), repeat=len(flat)), MOST_FORMS)]):
-            counter = SquareCounter(len(column))
-            try:
-                with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), counter:
-                    warnings.filterwarnings("error", "Using a target size")
-                    result = function(output, _in_form(target, flat, form))
-                costs[form] = counter.squares
-            except TooLarge:
-                costs[form] = MOST_SQUARE_ELEMENTS
-            except _ERRORS:
-                costs[form] = math.inf
+        start, costs = rng.state_dict(), dict[Form, float]()
+        alike = [(each,) * len(flat) for each in ("flat", "floats", "column")]
+        for form in dict.fromkeys([*alike, *islice(product(("flat", "floats"), repeat=len(flat)), MOST_FORMS)]):
+            costs[form], result = _tried(function, output, _in_form(target, flat, form), len(column))
             if costs[form] == 0:
                 self._forms[_case(flat)] = form
                 return result
@@ -95,6 +99,35 @@ class ColumnRule:
         result = function(output, _in_form(target, flat, best))
         self._forms[_case(flat)] = best
         return result
+
+
+def _tried(function: Function, output: Any, target: Any, rows: int) -> tuple[float, Any]:
+    """How badly a call went, from 0 to infinity, and its result."""
+    counter, to_numpy = SquareCounter(rows, output, target), CallLog(Tensor.numpy, Tensor.__array__)
+    try:
+        with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), to_numpy, counter:
+            warnings.filterwarnings("error", "Using a target size")
+            result = function(output, target)
+    except TooLarge:
+        return MOST_SQUARE_ELEMENTS, None
+    except _ERRORS:
+        return math.inf, None
+    return counter.squares + bool(to_numpy.calls and _ignores_pairing(function, output, target)), result
+
+
+def _ignores_pairing(function: Function, output: Any, target: Any) -> bool:
+    """NumPy's broadcasts cannot be watched. But one that pairs each row with every target ignores their order."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
+    outputs = output.new_tensor([-1, 0.2, 0.3, 0.6, 0.7, 0.8, 0.9]).unsqueeze(1)
+    targets = target.new_tensor([0, 0, 0, 1, 1, 1, 1]).reshape(-1, *target.shape[1:])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            first, second = (float(function(outputs, each)) for each in (targets, targets.flip(0)))
+    except (*_ERRORS, TypeError):
+        return False
+    return bool(np.isclose(first, second))
 
 
 def _flat_targets(output: Any, target: Any) -> dict[int, Tensor]:
@@ -112,11 +145,12 @@ def _case(flat: dict[int, Tensor]) -> object:
 
 
 def _in_form(target: Any, flat: dict[int, Tensor], form: Form) -> Any:
-    if not any(form):
+    if set(form) == {"flat"}:
         return target
     parts = leaves(target)
-    for (place, output), is_column in zip(flat.items(), form, strict=True):
-        if is_column:
-            dtype = parts[place].dtype if parts[place].is_floating_point() else torch.float32
-            parts[place] = parts[place].unsqueeze(1).to(torch.promote_types(output.dtype, dtype))
+    for (place, output), shape in zip(flat.items(), form, strict=True):
+        if shape != "flat":
+            parts[place] = parts[place].unsqueeze(1)
+        if shape == "floats" and not parts[place].is_floating_point():
+            parts[place] = parts[place].to(torch.promote_types(output.dtype, torch.float32))
     return with_leaves(target, parts)

@@ -42,13 +42,14 @@ class Caller:
 
     Attributes:
         pretrained: The transformers model that the module is or holds, if there is one.
+        is_theirs: Whether the module's `forward` is that of transformers or peft.
     """
 
     def __init__(self, module: nn.Module, ignore_index: int | None) -> None:
         self.module, self.ignore_index = module, ignore_index
         self.pretrained = hugging_face.pretrained_model_in(module)
         self.is_causal = hugging_face.is_causal(self.pretrained)
-        self._is_theirs = self.pretrained is not None and hugging_face.has_their_forward(module)
+        self.is_theirs = self.pretrained is not None and hugging_face.has_their_forward(module)
 
     @cached_property
     def _arguments(self) -> list[str]:
@@ -57,17 +58,18 @@ class Caller:
     def inputs(self, batch: Batch) -> Any:
         """What the module needs for its output alone.
 
-        A decoder makes its own inputs from the labels. A causal model would only work out a loss that no one reads.
+        A decoder makes its own inputs from the labels. Any other model would only work out a loss that no one reads.
         """
         x, target = batch.x, target_of(batch)
-        if not self._is_theirs or target is None:
+        if not self.is_theirs or target is None:
             return x
-        has_decoder = getattr(self.pretrained.config, "is_encoder_decoder", False)
+        generates = hasattr(self.pretrained, "generate") and not self.is_causal
+        has_decoder = getattr(self.pretrained.config, "is_encoder_decoder", False) and generates
         if has_decoder and isinstance(x, Tensor):
             x = {self.pretrained.main_input_name: x}
         if not isinstance(x, Mapping) or not (has_decoder or "labels" in x):
             return x
-        return _without_labels(x) if self.is_causal else {**x, "labels": self._padded(target)}
+        return {**x, "labels": self._padded(target)} if generates else _without_labels(x)
 
     def with_targets(self, batch: Batch) -> Any:
         """What the module returns when it is given the targets too, as `labels` or `targets`."""
@@ -75,7 +77,7 @@ class Caller:
         given = x if isinstance(x, tuple) and not isinstance(x, PackedSequence) else (x,)
         names = self._arguments
         free = names if isinstance(x, Mapping) else names[len(given) :]
-        name = "labels" if self._is_theirs and "labels" not in names else next((n for n in _TARGETS if n in free), None)
+        name = "labels" if self.is_theirs and "labels" not in names else next((n for n in _TARGETS if n in free), None)
         if target is None or name is None:
             return call(self.module, x)
         if isinstance(x, Mapping):
@@ -83,7 +85,7 @@ class Caller:
         return self.module(*given, **{name: target})
 
     def _padded(self, target: Any) -> Any:
-        return hugging_face.with_own_padding(self.pretrained, target, self.ignore_index) if self._is_theirs else target
+        return hugging_face.with_own_padding(self.pretrained, target, self.ignore_index) if self.is_theirs else target
 
 
 def own_loss(returned: Any) -> tuple[Tensor, Any]:

@@ -1,19 +1,21 @@
 """Losses that fitkit cannot look into. They get the output and the targets as they were given."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fitkit._utils.calls import CallLog
 from fitkit._utils.checks import one_of
 from fitkit.data.batch import Batch, count_rows, leaves, outline
 from fitkit.objectives.columns import ColumnRule
-from fitkit.objectives.losses import MEANINGS, NAMED, Loss, TorchLoss, counted
+from fitkit.objectives.losses import MEANINGS, NAMED, Loss, Scored, TorchLoss, counted, weights_of
 from fitkit.objectives.outputs import OutputSpec
-from fitkit.objectives.weights import Count, mass_of
+from fitkit.objectives.weights import Count, mass_of, ratio
 
 # torch's losses of more than two tensors: each one's function, and what it takes from outputs and targets.
 _OF_SEVERAL: dict[type[nn.Module], tuple[Any, str]] = {
@@ -30,11 +32,20 @@ _OF_SEVERAL: dict[type[nn.Module], tuple[Any, str]] = {
 
 
 @dataclass
-class _Habits:
-    """What the first calls of a function have shown. A change here does not alter what a call computes."""
+class Habits:
+    """What the first calls of a function have shown.
 
-    columns: ColumnRule
+    Attributes:
+        gives_rows: Whether it returns one loss for each row, where a row has several targets.
+        inner: The options of the cross-entropy that it calls, by which that divides its mean.
+        skips_first: Whether that cross-entropy gets the labels from the second step on, as a language model's does.
+    """
+
+    columns: ColumnRule = field(default_factory=ColumnRule)
+    is_first_call: bool = True
     gives_rows: bool = False
+    inner: dict[str, Any] = field(default_factory=dict)
+    skips_first: bool = False
 
 
 class FunctionLoss(Loss):
@@ -42,14 +53,20 @@ class FunctionLoss(Loss):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self.habits = _Habits(ColumnRule())
+        self.habits = Habits()
         self._is_torch_subclass = isinstance(function, (*MEANINGS, *_OF_SEVERAL))
+        code = getattr(getattr(function, "forward", function), "__code__", None)
+        self.reads_logits = code is not None and "logits" in (*code.co_names, *code.co_consts)
 
     @property
     def can_smooth(self) -> bool:
         return isinstance(self.function, nn.CrossEntropyLoss)
 
-    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+    @property
+    def counts_each_target(self) -> bool:
+        return not self.habits.inner
+
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Scored:
         function = self.function
         if self._is_torch_subclass:
             options: dict[str, object] = {"label_smoothing": self.smoothing * training} if self.can_smooth else {}
@@ -58,22 +75,45 @@ class FunctionLoss(Loss):
             if batch.weight is not None and self._weighs_items_alike():
                 options["reduction"] = "none"
             function = self._variant(**options)
-        values = self.habits.columns(partial(self._call, function), output, batch.y)
+        call = self._first_call if self.habits.is_first_call else self.habits.columns
+        values = call(partial(self._call, function), output, batch.y)
         if not isinstance(values, Tensor):
             raise TypeError(f"The loss must be a tensor, got {outline(values)}.")
         if values.ndim == 0 and batch.weight is None:
-            return values
+            return values, None
         if isinstance(batch.y, Tensor) and batch.y.ndim and len(batch.y) < batch.y.numel():
             self.habits.gives_rows = values.numel() == len(batch.y)
-        return self.reduce(spec, values, batch, masks)[0]
+            # Flattened, they may be in any order. A cross-entropy has made those of ignored labels 0 already.
+            if self.habits.inner and values.shape == (batch.y.numel(),) and batch.weight is None:
+                count = (batch.y != self.habits.inner["ignore_index"]).sum()
+                return ratio(values.sum(), count), count
+        return self.reduce(spec, values, batch, masks)
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
-        if not (self.habits.gives_rows and isinstance(batch.y, Tensor)):
+        habits, target = self.habits, batch.y
+        if isinstance(target, Tensor) and habits.gives_rows:
+            items = target.reshape(len(target), -1)
+            kept = counted(spec, items) if masks else None
+            mass = mass_of(items[:, 0], None if kept is None else kept.any(dim=1), batch.weight)
+            return len(items) if mass is None else mass.sum()
+        if not (isinstance(target, Tensor) and habits.inner) or batch.weight is not None or self.reduction == "sum":
             return super().count(spec, batch, masks)
-        items = batch.y.reshape(len(batch.y), -1)
-        kept = counted(spec, items) if masks else None
-        mass = mass_of(items[:, 0], None if kept is None else kept.any(dim=1), batch.weight)
-        return len(items) if mass is None else mass.sum()
+        labels = (target[:, 1:] if habits.skips_first or (spec.shift and target.ndim > 1) else target).long()
+        weights = habits.inner["weight"] if habits.inner["reduction"] == "mean" else None
+        is_kept = (labels != habits.inner["ignore_index"]) & (labels >= 0)
+        is_kept = is_kept if spec.ignore_index is None else is_kept & (labels != spec.ignore_index)
+        return (is_kept if weights is None else is_kept * weights_of(weights, labels)).sum()  # type: ignore[no-any-return]
+
+    def _first_call(self, function: Any, output: Any, target: Any) -> Any:
+        with CallLog(functional.cross_entropy, functional.nll_loss) as log:
+            values = self.habits.columns(function, output, target)
+        self.habits.is_first_call = False
+        if log.calls and isinstance(target, Tensor):
+            (_, labels), options = log.calls[0]
+            self.habits.skips_first = target.ndim > 1 and torch.equal(labels.flatten(), target[:, 1:].flatten())
+            if not labels.is_floating_point() and (labels.numel() == target.numel() or self.habits.skips_first):
+                self.habits.inner = options
+        return values
 
     def _call(self, function: Any, output: Any, target: Any) -> Any:
         return function(output, target)
@@ -140,7 +180,12 @@ def _resolved(given: Any) -> Any:
     if not callable(given):
         raise TypeError(f"A loss must be a name, a torch loss, a function or None; got {given!r}.")
     twins = (*NAMED.values(), *((kind, function) for kind, (function, _) in _OF_SEVERAL.items()))
-    return next((kind() for kind, function in twins if given is function), given)
+    is_partial = isinstance(given, partial) and not given.args
+    wanted, options = (given.func, given.keywords) if is_partial else (given, {})
+    for kind, function in twins:
+        if wanted is function and options.keys() <= inspect.signature(kind).parameters.keys():
+            return kind(**options)
+    return given
 
 
 def _is_unchanged(function: Any, kinds: dict[type[nn.Module], Any]) -> bool:

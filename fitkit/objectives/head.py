@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch
-from fitkit.objectives.losses import Loss, TorchLoss
+from fitkit.objectives.hugging_face import without_wrapping
+from fitkit.objectives.losses import Loss, Scored, TorchLoss
 from fitkit.objectives.outputs import IGNORED, Items, Outputs, OutputSpec
 from fitkit.objectives.targets import TargetSummary, settled
 from fitkit.objectives.weights import Count
@@ -66,7 +67,6 @@ class Head:
         """Get ready for new data."""
         self._seen: dict[object, TargetSummary] = defaultdict(TargetSummary)
         self._has_checked = False
-        self._has_no_class_weights = getattr(self.loss.function, "weight", None) is None
 
     def validate(self, target: Any) -> Tensor | None:
         """Check some targets, and flag their rows that have only ignored labels. `None` if there are none."""
@@ -81,7 +81,9 @@ class Head:
             seen.check(spec)
         has_strays = seen.has_blanks if self._is_torch else seen.lowest < 0 and not target.is_floating_point()
         self.has_ignored |= ignored is not None or (has_strays and spec.kind != "binary")
-        if ignored is None:
+        # The user's function may learn from a batch without labels, and a float of -100 may yet prove to be a value.
+        is_in_doubt = spec.kind is None and target.is_floating_point()
+        if ignored is None or is_in_doubt or not (self._is_torch or self.loss.function is None):
             return None
         return (ignored[:, 1:] if spec.shift and target.ndim > 1 else ignored).flatten().view(len(target), -1).all(1)
 
@@ -105,9 +107,9 @@ class Head:
         self.spec, self._has_checked = spec, True
         return spec
 
-    def score(self, output: Any, batch: Batch, training: bool) -> Tensor:
+    def score(self, output: Any, batch: Batch, training: bool) -> Scored:
         """The loss of this head's output, where `batch.y` holds this head's targets."""
-        spec = self.settle(output, batch.y)
+        spec = self.settle(without_wrapping(output) if self.loss.reads_logits else output, batch.y)
         if spec.shift and not (self._is_torch or self.is_shift_implied):
             output, target = self.for_functions(output, batch.y)
             weight = batch.weight[:, 1:] if batch.weight is not None and batch.weight.ndim > 1 else batch.weight
@@ -117,7 +119,7 @@ class Head:
     def count(self, batch: Batch) -> Count:
         """The divisor of this head's mean over a batch."""
         _, target, weight = batch
-        if self._has_no_class_weights and weight is None and type(target) is Tensor:  # the usual cases, on every step
+        if weight is None and type(target) is Tensor and self.loss.counts_each_target:  # the usual cases
             if target.ndim == 1 and not self.has_ignored:
                 return target.numel()
             spec = self.spec
@@ -170,6 +172,8 @@ class Head:
                 )
             spec = replace(spec, shift=False)
         spec = settled(spec, output, target, self._seen[_form_of(target)], self.declared.width)
+        if spec.kind == "values":
+            return replace(spec, ignore_index=self.declared.ignore_index)
         return replace(spec, ignore_index=self._ignore_index) if spec.kind == "classes" else spec
 
 

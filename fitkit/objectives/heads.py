@@ -11,6 +11,7 @@ from fitkit._utils.layers import last_width
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.batch import outline, parts_of
+from fitkit.objectives import hugging_face
 from fitkit.objectives.forward import Caller
 from fitkit.objectives.function_losses import as_loss
 from fitkit.objectives.head import Declaration, Head
@@ -107,9 +108,10 @@ class Heads:
 
     @property
     def are_classes(self) -> bool | None:
-        """Whether the targets are class labels, if there is one loss and it says."""
-        kind = self.sole.loss.kind if self.sole else None
-        return None if kind is None else kind != "values"
+        """Whether the targets are class labels, where the one loss, or a last layer of one output, says so."""
+        if self.sole is None or self.sole.loss.kind is None:
+            return False if self.sole and self.sole.declared.width == 1 else None
+        return self.sole.loss.kind != "values"
 
     def are_several(self, target: Any) -> bool:
         """Whether a batch with these targets has a loss for each of several outputs."""
@@ -175,6 +177,8 @@ class Heads:
             raise TypeError(f"shift_labels must be True or False, got {shift!r}.")
         if ignore_index is not None:
             ignore_index = whole_number("ignore_index", ignore_index, least=None)
+        elif self.caller.is_theirs:
+            ignore_index = hugging_face.void_label(self.caller.pretrained)
         is_causal = name == SOLE_OUTPUT and self.caller.is_causal
         is_text = getattr(self.caller.pretrained, "main_input_name", None) == "input_ids"
         usual_axis = -1 if is_text else None
@@ -185,6 +189,8 @@ class Heads:
         """torch's own objects put the classes second. One `outputs` for all leaves alone those that a loss explains."""
         if self.names and isinstance(self._options["outputs"], str) and loss.kind and not loss.outputs:
             declared = replace(declared, outputs=None)
+        if self.caller.is_theirs and loss.kind is None:
+            declared = replace(declared, outputs=declared.outputs or "logits")
         usual_axis = declared.usual_axis or (usual_axis if loss.kind == "classes" else None)
         return Head(loss, replace(declared, usual_axis=usual_axis))
 

@@ -4,12 +4,18 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fitkit.objectives.outputs import IGNORED
 
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "ForConditionalGeneration", "GenerationDecoder")
+_LANGUAGE_MODELS = (
+    "ForCausalLM",
+    "LMHeadModel",
+    "WithLMHead",
+    "ForConditionalGeneration",
+    "Decoder",
+    "DoubleHeadsModel",
+)
 
 
 def pretrained_model_in(module: nn.Module) -> Any:
@@ -36,6 +42,13 @@ def without_wrapping(output: Any) -> Any:
     return output.logits if is_wrapped(output) else output
 
 
+def predictions_in(output: Any) -> Any:
+    """The logits of a Hugging Face result, or else all that it holds but a loss."""
+    if isinstance(output, Mapping) and hasattr(output, "to_tuple") and not is_wrapped(output):
+        return {name: part for name, part in output.items() if name != "loss"}
+    return without_wrapping(output)
+
+
 def has_their_forward(module: nn.Module) -> bool:
     """Whether the module's `forward` is that of transformers or peft, and so takes `labels` as they do."""
     return type(module).forward.__module__.startswith(("transformers", "peft"))
@@ -43,24 +56,32 @@ def has_their_forward(module: nn.Module) -> bool:
 
 def with_own_padding(model: Any, labels: Any, ignore_index: int | None) -> Any:
     """Labels in which the ignored ones have the value that the model's own loss ignores."""
-    own = getattr(model.config, "semantic_loss_ignore_index", IGNORED)
+    own = void_label(model) or IGNORED
     if ignore_index in (None, IGNORED, own) or not isinstance(labels, Tensor):
         return labels
     return labels.masked_fill(labels == ignore_index, own)
 
 
-def check_not_shifted(x: Any, labels: Any) -> None:
-    """Refuse labels that are the next tokens already, since shifting them again would skip one."""
+def are_the_tokens(x: Any, labels: Any, ahead: int) -> bool:
+    """Whether the labels that are not ignored are the input's own tokens, or with `ahead=1` the next ones."""
     tokens = x.get("input_ids") if isinstance(x, Mapping) else x[0] if isinstance(x, tuple) else x
     if not (isinstance(tokens, Tensor) and isinstance(labels, Tensor) and tokens.shape == labels.shape):
-        return
-    kept = labels[..., :-1] >= 0
-    shifted, same = (torch.equal(labels[..., :-1][kept], part[kept]) for part in (tokens[..., 1:], tokens[..., :-1]))
-    if shifted and not same:
-        raise ValueError(
-            "For Hugging Face's causal language models, position t is scored against label t + 1, but these labels "
-            "are the next tokens already. Pass shift_labels=False to compile, or give the input ids as the labels."
-        )
+        return False
+    tokens, labels = tokens[..., ahead:], labels[..., : labels.shape[-1] - ahead]
+    return bool((labels >= 0).any() and ((labels == tokens) | (labels < 0)).all())
+
+
+def predicts_tokens(model: Any, returned: Any, has_own_loss: bool) -> bool:
+    """Whether a module returned a language model's own result: its loss, or logits over its vocabulary."""
+    if not is_wrapped(returned):
+        return has_own_loss and isinstance(returned, tuple)
+    return has_own_loss or returned.logits.shape[-1] == model.config.get_text_config().vocab_size
+
+
+def void_label(model: Any) -> int | None:
+    """The label that a segmentation model's own loss ignores."""
+    is_segmenter = model is not None and _classes(model)[0].__name__.endswith("ForSemanticSegmentation")
+    return getattr(model.config, "semantic_loss_ignore_index", None) if is_segmenter else None
 
 
 def _classes(model: nn.Module) -> list[Any]:

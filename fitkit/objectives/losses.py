@@ -33,6 +33,7 @@ MEANINGS: dict[type[nn.Module], tuple[Kind, Outputs | None]] = {
     nn.MultiLabelSoftMarginLoss: ("binary", "logits"),
     **dict.fromkeys(_OF_VALUES, ("values", None)),
 }
+Scored = tuple[Tensor, Count | None]  # a loss, and the divisor of its mean where the targets do not show it
 LossLike: TypeAlias = str | Callable[..., Tensor] | type[nn.Module] | None
 
 
@@ -45,7 +46,10 @@ class Loss:
     Attributes:
         kind: What the loss takes its output for, if that is known.
         reduction: torch's name for how the function reduces a batch.
+        reads_logits: Whether the function takes the logits out of a Hugging Face result itself.
     """
+
+    reads_logits = False
 
     def __init__(self, function: Any = None) -> None:
         self.function = function
@@ -53,6 +57,7 @@ class Loss:
         meaning: tuple[Kind | None, Outputs | None] = next(meanings, (None, None))
         self.kind, self.outputs = meaning
         self.reduction = getattr(function, "reduction", "mean")
+        self._has_no_class_weights = getattr(function, "weight", None) is None
         self._smoothing = self._function_smoothing = getattr(function, "label_smoothing", 0.0)
 
     @property
@@ -64,6 +69,11 @@ class Loss:
         return False
 
     @property
+    def counts_each_target(self) -> bool:
+        """Whether, if none is ignored or weighted, each target counts as one."""
+        return self._has_no_class_weights
+
+    @property
     def smoothing(self) -> float:
         """The setting, or the loss object's own `label_smoothing` if that was changed later."""
         own: float = getattr(self.function, "label_smoothing", 0.0)
@@ -73,7 +83,7 @@ class Loss:
     def smoothing(self, value: float) -> None:
         self._smoothing, self._function_smoothing = value, getattr(self.function, "label_smoothing", 0.0)
 
-    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Scored:
         raise NotImplementedError("This loss is not fitkit's to work out.")
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
@@ -82,8 +92,7 @@ class Loss:
         if not isinstance(target, Tensor) or self.reduction in ("sum", "batchmean"):
             return count_rows(batch) if weight is None else weight.sum()
         target = target[:, 1:] if spec.shift and target.ndim > 1 else target
-        of_classes = None if target.is_floating_point() else class_weights_of(self, target.long())
-        mass = mass_of(target, counted(spec, target) if masks else None, _shifted(spec, weight), of_classes)
+        mass = mass_of(target, counted(spec, target) if masks else None, _shifted(spec, weight))
         return target.numel() if mass is None else mass.sum()
 
     def reduce(self, spec: OutputSpec, values: Tensor, batch: Batch, masks: bool) -> tuple[Tensor, Count]:
@@ -123,7 +132,7 @@ class TorchLoss(Loss):
     def can_smooth(self) -> bool:
         return self.kind != "values"
 
-    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Tensor:
+    def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Scored:
         if not (isinstance(output, Tensor) and isinstance(batch.y, Tensor)):
             raise TypeError(
                 f"{self.name} needs one tensor of targets for one tensor of outputs, but the module returned "
@@ -137,7 +146,7 @@ class TorchLoss(Loss):
             output, target = output.to(dtype), target.to(dtype)
         smoothing = self.smoothing if training else 0.0
         if batch.weight is None and self.reduction != "none" and (is_labels or not masks):
-            return self._apply(spec, output, target, self.reduction, smoothing)
+            return self._apply(spec, output, target, self.reduction, smoothing), None
         kept = spec.kept(target) if masks or is_labels else None
         if kept is not None and not is_labels:  # an ignored target need not be one that the loss can take
             target = target * (kept.unsqueeze(1) if self.kind == "classes" else kept)
@@ -147,9 +156,9 @@ class TorchLoss(Loss):
         mass = mass_of(values, kept, spec.canonical_weight(batch.weight))
         total = (values if mass is None else values * mass).sum()
         if self.reduction == "sum":
-            return total
+            return total, None
         count = self._divisor(values if mass is None else mass, mass, target if is_labels else None, batch.weight)
-        return ratio(total, count) if isinstance(count, Tensor) else total / count
+        return ratio(total, count) if isinstance(count, Tensor) else total / count, None
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
         _, target, weight = batch
@@ -164,8 +173,8 @@ class TorchLoss(Loss):
     def _divisor(self, items: Tensor, mass: Tensor | None, labels: Tensor | None, weight: Tensor | None) -> Count:
         if self.reduction == "batchmean":
             return len(items) if weight is None else weight.sum()
-        if labels is not None:
-            mass = mass_of(items, mass, class_weights_of(self, labels))
+        if labels is not None and self.reduction == "mean" and self.function.weight is not None:
+            mass = mass_of(items, mass, weights_of(self.function.weight, labels))
         return items.numel() if mass is None else mass.sum()
 
     def _apply(self, spec: OutputSpec, output: Tensor, target: Tensor, reduction: str, smoothing: float) -> Tensor:
@@ -200,10 +209,9 @@ class TorchLoss(Loss):
         )
 
 
-def class_weights_of(loss: Loss, labels: Tensor) -> Tensor | None:
-    """The weight that a loss object of classes gives each label in its mean, if it has weights."""
-    weights = loss.function.weight if loss.kind == "classes" and loss.reduction == "mean" else None
-    return None if weights is None else weights[labels.clamp(0, len(weights) - 1)]
+def weights_of(class_weights: Tensor, labels: Tensor) -> Tensor:
+    """The weight of each label. That of an ignored one has no meaning."""
+    return class_weights[labels.clamp(0, len(class_weights) - 1)]
 
 
 def counted(spec: OutputSpec, target: Tensor) -> Tensor | None:

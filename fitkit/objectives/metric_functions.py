@@ -1,12 +1,10 @@
 """The user's metric functions and scikit-learn's, which see the outputs of a whole pass at once."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,8 @@ from fitkit.data.dist import DistContext
 from fitkit.objectives.columns import ColumnRule
 from fitkit.objectives.head import Head
 from fitkit.objectives.joining import Pair, joined_pass, with_more_padding
-from fitkit.objectives.scores import quotient, values_of, wide
+from fitkit.objectives.scores import quotient, wide
+from fitkit.objectives.sklearn_metrics import for_sklearn, reading_of
 
 MOST_BYTES = 2 << 30
 MOST_TRIAL_CLASSES = 1000
@@ -53,10 +52,6 @@ def per_batch(function: Callable[..., object]) -> Callable[..., object]:
     return PerBatch(function)
 
 
-def is_like_sklearn(function: Callable[..., object]) -> bool:
-    return _sklearn_reading(function) is not None
-
-
 def without_ignored(head: Head, output: Any, target: Any) -> Pair | None:
     """The items that count, one to a row. `None` if none is ignored."""
     spec = head.spec
@@ -81,7 +76,7 @@ class FunctionTracker:
 
     def __init__(self, name: str, function: Callable[..., Any], head: Head, device: torch.device) -> None:
         self.name, self.function, self.head, self.device = name, function, head, device
-        self._reading = _sklearn_reading(function)
+        self._reading = reading_of(function)
         self._columns = ColumnRule()
         self.reset()
 
@@ -91,7 +86,7 @@ class FunctionTracker:
         self._bytes = self._rows = 0
 
     def update(self, output: Any, target: Any) -> None:
-        pair = self._for_sklearn(output, target) if self._reading else (output, target)
+        pair = for_sklearn(self.name, self._reading, self.head, output, target) if self._reading else (output, target)
         if isinstance(self.function, PerBatch):
             if rows := self._count(*pair):
                 value = self._value(*pair)
@@ -164,7 +159,13 @@ class FunctionTracker:
     def _value(self, output: Any, target: Any) -> Any:
         """The function's result, to which no ignored label has contributed."""
         if self._reading:
-            return self._as_numbers(self.function(target.numpy(force=True), output.numpy(force=True)))
+            try:
+                return self._as_numbers(self.function(target.numpy(force=True), output.numpy(force=True)))
+            except (TypeError, AttributeError) as error:
+                raise TypeError(
+                    f"The metric {self.name!r} got NumPy arrays, as scikit-learn's do, and failed: {error}. "
+                    "To get tensors, write it as a function of (output, target)."
+                ) from error
         given, items = self.head.for_functions(output, target), without_ignored(self.head, output, target)
         if items is None:
             return self._call(*given)
@@ -178,17 +179,32 @@ class FunctionTracker:
         if any(leaves(value)):  # a share of 0 stays 0 in any case, and so proves nothing
             return value
         try:
-            return self._call(*items)
+            if self._is_the_same_on_items(output, target):
+                return self._call(*items)
+            reason = "its value depends on which items belong to one row."
         except _MISFITS as error:
             if value is not None:
                 return value
             if self.head.is_shift_implied and (target != self.head.spec.ignore_index).all():
                 return self._call(*given)
-            raise ValueError(
-                f"The metric {self.name!r} does not leave out the label {self.head.spec.ignore_index} itself, so it "
-                f"got only the items that count, in the shapes {items[0].shape[:]} and {items[1].shape[:]}. It "
-                f"failed on those: {error}"
-            ) from error
+            reason = str(error)
+        raise ValueError(
+            f"The metric {self.name!r} does not leave out the label {self.head.spec.ignore_index} itself, and cannot "
+            f"take only the items that count, in the shapes {items[0].shape[:]} and {items[1].shape[:]}: {reason}"
+        )
+
+    def _is_the_same_on_items(self, output: Tensor, target: Tensor) -> bool:
+        """Whether, without any padding, the function gives the same for whole sequences as for their items."""
+        spec = self.head.spec
+        if spec.kind != "classes" or spec.ignore_index is None or not 1 < target.ndim < output.ndim:
+            return True
+        labels = torch.where(target == spec.ignore_index, output.argmax(spec.axis), target)
+        try:
+            whole = self._call(output, labels)
+        except _MISFITS:
+            return True  # it was written for items
+        by_item = self._call(output.movedim(spec.axis, -1).flatten(0, -2), labels.flatten())
+        return bool(np.allclose(leaves(whole), leaves(by_item), rtol=1e-3, equal_nan=True))
 
     def _call(self, output: Any, target: Any) -> Any:
         return self._as_numbers(self._columns(self.function, output, target))
@@ -205,46 +221,3 @@ class FunctionTracker:
             return float(value)
         except (TypeError, ValueError):
             raise TypeError(f"The metric {self.name!r} must give a number, got {value!r:.80}.") from None
-
-    def _for_sklearn(self, output: Any, target: Any) -> Pair:
-        """Predictions and truth with one row for each item, and no column where there is only one."""
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-            raise TypeError(f"The metric {self.name!r} needs one tensor of outputs and one of targets.")
-        spec = self.head.spec
-        is_regression = spec.kind in ("values", None) and (spec.outputs is None or spec.is_inferred)
-        if self._reading == "values" or (self._reading == "predictions" and is_regression):
-            guesses, truth, kept = values_of(self.head, output, target)
-            if guesses.ndim != 2:
-                guesses, truth, kept = guesses.flatten(), truth.flatten(), None if kept is None else kept.flatten()
-            guesses, truth = wide(guesses), wide(truth)
-        else:
-            scores, truth, is_binary, kept = self.head.items(output, target)
-            if self._reading == "probabilities":
-                guesses = spec.probabilities(wide(scores))
-                guesses = guesses[:, 1] if guesses.shape[1] == 2 and not is_binary else guesses
-            else:
-                guesses = spec.says_yes(scores).long() if is_binary else scores.argmax(dim=1)
-            truth = truth.long()
-        if kept is not None:
-            if kept.shape[1:].numel() > 1 and not torch.equal(kept.all(dim=1), kept.any(dim=1)):
-                raise ValueError(f"The metric {self.name!r} cannot ignore single columns of a row. Use a named metric.")
-            rows = kept.reshape(len(kept), -1)[:, 0]
-            guesses, truth = guesses[rows], truth[rows]
-        return (guesses[:, 0], truth[:, 0]) if truth.shape[1:] == (1,) else (guesses, truth)
-
-
-def _sklearn_reading(function: Any) -> str | None:
-    """What a function in scikit-learn's style takes after the truth. `None` for a function of (output, target)."""
-    while isinstance(function, partial | PerBatch):
-        function = function.func
-    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
-    try:
-        first, second, *_ = inspect.signature(getattr(function, "forward", function)).parameters
-    except ValueError:
-        return None
-    if first != "y_true" and not module.startswith("sklearn."):
-        return None
-    if module == "sklearn.metrics._regression":
-        return "values"
-    # Before version 1.9, log_loss called its probabilities y_pred.
-    return "predictions" if second in ("y_pred", "y2", "labels_pred") and "log_loss" not in name else "probabilities"

@@ -48,6 +48,7 @@ class ObjectTracker:
                 f"The metrics inside {type(metric).__name__} take different forms of input. Give them one by one."
             )
         self._layout = layouts.pop() if type(metric).__name__ != "MultitaskWrapper" else None
+        self._takes_vectors = is_for_one_output(metric) and getattr(metric, "num_outputs", None) == 1
         # The library's metrics leave out their own `ignore_index`, so ours is translated into that.
         own = (part.ignore_index for part in self._inner if getattr(part, "ignore_index", None) is not None)
         self._ignore_index = next(own, IGNORED)
@@ -65,6 +66,8 @@ class ObjectTracker:
     def update(self, output: Any, target: Any) -> None:
         if self._layout is None or not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             pair = without_ignored(self.head, output, target) or self.head.for_functions(output, target)
+            if self._takes_vectors and all(isinstance(part, Tensor) and part.numel() == len(part) for part in pair):
+                pair = pair[0].flatten(), pair[1].flatten().to(pair[0].dtype)
             if self._columns.is_in_doubt(*pair):  # a trial must not count
                 self._columns(self.metric.clone().update, *pair)
             self.metric.update(pair[0], self._columns.in_form(*pair))

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 from fitkit._utils.checks import one_of
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
-from fitkit.objectives.metric_functions import PerBatch, is_like_sklearn
+from fitkit.objectives.metric_functions import PerBatch
 from fitkit.objectives.metric_objects import is_collection, is_for_one_output, is_torchmetric
 from fitkit.objectives.scores import NAMED
+from fitkit.objectives.sklearn_metrics import reading_of
 
 Metric: TypeAlias = str | Callable[..., object]  # a name, a torchmetrics object, or a function of (output, target)
 OneOrMore: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric]
@@ -99,7 +100,7 @@ def direction_of(name: str, metrics: Mapping[str, Metric]) -> str | None:
         return {True: "max", False: "min", None: None}[metric.higher_is_better]
     if isinstance(metric, str) and metric in NAMED:
         return NAMED[metric].direction
-    if getattr(_unwrapped(metric), "__module__", "").startswith("sklearn."):
+    if str(getattr(_unwrapped(metric), "__module__", "")).startswith("sklearn."):
         return {"score": "max", "error": "min", "loss": "min"}.get(_default_name(metric).rpartition("_")[2])
     return "min" if "loss" in (name, whole) or name.endswith("_loss") else None
 
@@ -117,7 +118,7 @@ def _with_names(metrics: Any) -> list[tuple[str, object]]:
 def _takes_one_output(metric: Metric) -> bool:
     if is_torchmetric(metric):
         return is_for_one_output(metric)
-    return isinstance(metric, str) or is_like_sklearn(metric)
+    return isinstance(metric, str) or reading_of(metric) is not None
 
 
 def _unwrapped(metric: object) -> object:

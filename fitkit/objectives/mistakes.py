@@ -18,8 +18,9 @@ from fitkit.objectives.outputs import Outputs
 # Operators by their names in lower case, without underscores. After one of these, the values still mean the same.
 _REARRANGING = frozenset(
     "view unsafeview reshape reshapealias squeeze unsqueeze permute transpose t expand select slice index "  # noqa: SIM905
-    "indexselect clone tocopy alias detach split splitwithsizes unbind mean".split()
+    "indexselect clone tocopy alias detach split splitwithsizes unbind mean cat stack clamp clampmin clampmax".split()
 )
+_SCALING = ("mul", "div", "nativedropout")  # by a constant or a mask, which makes no log-probabilities
 _PROBABILITIES = ("sigmoid", "softmax", "safesoftmax")
 _RAW = ("addmm", "mm", "bmm", "convolution", "embedding", "relu", "tanh", "nativebatchnorm", "nativelayernorm")
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -35,9 +36,12 @@ class LastOperators(private.DispatchMode):
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         name = _plain(operator.__name__.partition(".")[0])
-        is_bias = name == "add" and isinstance(args[1], nn.Parameter)
-        if (name in _REARRANGING or is_bias) and isinstance(args[0], Tensor):
-            name = self.made_by.get(args[0], "")
+        tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
+        rest = tensors[1:]
+        is_bias = name == "add" and any(isinstance(other, nn.Parameter) for other in rest)
+        is_scaled = name in _SCALING and not any(other.ndim for other in rest)
+        if tensors and (name in _REARRANGING or is_bias or is_scaled):
+            name = "scaled " * is_scaled + self.made_by.get(tensors[0], "")
         for tensor in leaves(result):
             if isinstance(tensor, Tensor):
                 self.made_by[tensor] = name
@@ -63,6 +67,7 @@ def check_activation(operator: str, takes: Outputs | None, loss: str) -> None:
             f"The module ends in a {name}, but {loss} takes logits and applies its own. Remove the {name} from "
             f"forward{other}; predict_proba gives the probabilities. If it is meant, pass outputs='logits' to compile."
         )
+    operator = operator.rpartition(" ")[2]
     if takes == "log_probs" and operator in (*_PROBABILITIES, *_RAW):
         gives = "probabilities" if operator in _PROBABILITIES else "logits"
         raise ValueError(
@@ -112,13 +117,15 @@ class ReadWatch(TorchFunctionMode):
 
 
 def _last_in_graph(output: Tensor) -> str:
-    node = output.grad_fn
+    node, prefix = output.grad_fn, ""
     while node is not None:
         name = _plain(re.sub(r"Backward\d*$", "", node.name()))
         sources = [source for source, _ in node.next_functions]
         is_bias = name == "add" and hasattr(sources[1], "variable")
-        if name not in _REARRANGING and not is_bias:
-            return name
+        if name in _SCALING and not any(sources[1:]):
+            prefix = "scaled "
+        elif name not in _REARRANGING and not is_bias:
+            return prefix + name
         node = sources[0]
     return ""
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from fitkit._utils.names import described_options
 from fitkit._utils.snapshot import restore_snapshot
 from fitkit._utils.types import StateDict
-from fitkit.data.batch import Batch, count_rows, map_tensors, target_of
+from fitkit.data.batch import Batch, count_rows, target_of
 from fitkit.data.schema import NO_TARGETS
 from fitkit.objectives import hugging_face
 from fitkit.objectives.forward import LossResult, Result, as_result, call, own_loss
 from fitkit.objectives.head import Head
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
-from fitkit.objectives.losses import TorchLoss
+from fitkit.objectives.losses import Scored, TorchLoss
 from fitkit.objectives.metrics import Metrics
 from fitkit.objectives.mistakes import ReadWatch, check_activation, finding_last_operators
 from fitkit.objectives.weights import Count
@@ -31,6 +31,7 @@ class Objective:
     Attributes:
         custom_loss: The `compute_loss` of a subclass of `Model`, in place of `score`.
         loss_module: The loss objects, which may have parameters and buffers.
+        shares_updates: Whether several batches or processes add up their gradients in the present fit.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Objective:
         self.functions = {name: loss.function for name, loss in heads.losses.items()}
         modules = [function for function in self.functions.values() if isinstance(function, nn.Module)]
         self.loss_module = modules[0] if heads.sole and modules else nn.ModuleList(modules)
-        self._has_checked_module = self._has_checked_weights = False
+        self.shares_updates = self._has_checked_module = self._has_checked_weights = False
 
     @property
     def name(self) -> str:
@@ -96,7 +97,10 @@ class Objective:
         try:
             if sole and not self.heads.are_several(target):
                 scored = batch if target is batch.y else Batch(batch.x, target, batch.weight)
-                return {"loss": sole.score(output, scored, self.module.training), "output": output}
+                is_guarded = self.shares_updates and not isinstance(sole.loss, TorchLoss)
+                loss, count = self._scored(sole, output, scored, is_guarded)
+                result = {"loss": loss, "output": hugging_face.without_wrapping(output)}
+                return result if count is None else result | {"count": count}
             return self._sum_of_heads(output, target, batch)
         except (TypeError, AttributeError) as error:
             if target is None:
@@ -162,7 +166,8 @@ class Objective:
         returned = call(self.module, batch.x if caller.pretrained is None else caller.inputs(batch))
         if not self._has_checked_module and self.heads.sole:
             self._check_shift(self.heads.sole, returned, batch)
-        return hugging_face.without_wrapping(returned) if self.heads.sole else returned
+        sole = self.heads.sole
+        return hugging_face.without_wrapping(returned) if sole and not sole.loss.reads_logits else returned
 
     def _first_output(self, batch: Batch) -> Any:
         """The first real call, whose last operators show whether the outputs are what their losses take."""
@@ -183,17 +188,22 @@ class Objective:
         return output
 
     def _check_shift(self, head: Head, returned: Any, batch: Batch) -> None:
-        """A module that only holds a language model, and returns something else, follows no convention."""
-        if not hugging_face.has_their_forward(self.module) and not hugging_face.is_wrapped(returned):
+        """A language model inside another module, or with a new head, is shifted only if its labels are its tokens."""
+        if not head.is_shift_implied or hugging_face.are_the_tokens(batch.x, target_of(batch), ahead=0):
+            return
+        if not hugging_face.predicts_tokens(self.heads.caller.pretrained, returned, head.loss.function is None):
             head.drop_implied_shift()
-        elif head.is_shift_implied and isinstance(head.loss, TorchLoss):
-            hugging_face.check_not_shifted(batch.x, target_of(batch))
+        elif isinstance(head.loss, TorchLoss) and hugging_face.are_the_tokens(batch.x, target_of(batch), ahead=1):
+            raise ValueError(
+                "For Hugging Face's causal language models, position t is scored against label t + 1, but these labels "
+                "are the next tokens already. Pass shift_labels=False to compile, or give the input ids as the labels."
+            )
 
     def _sum_of_heads(self, output: Any, target: Any, batch: Batch) -> Result:
         targets = self.heads.targets(target)
         outputs = self.heads.outputs(output, list(targets))
         losses = {
-            name: self._loss_of(self.heads[name], outputs[name], Batch(batch.x, part, batch.weight))
+            name: self._scored(self.heads[name], outputs[name], Batch(batch.x, part, batch.weight), True)[0]
             for name, part in targets.items()
         }
         weights = (self.heads[name].declared.weight for name in losses)
@@ -205,15 +215,15 @@ class Objective:
             "output": output if isinstance(output, tuple | list | Mapping) else outputs,
         }
 
-    def _loss_of(self, head: Head, output: Any, batch: Batch) -> Tensor:
-        """A head may have no label in a batch where another has. Its mean of nothing, and the gradient, are then 0."""
-        if not head.has_ignored:
-            return head.score(output, batch, self.module.training)
-        head.settle(output, batch.y)
-        if not isinstance(count := head.count(batch), Tensor):
-            return head.score(output, batch, self.module.training)
-        output = map_tensors(lambda part: torch.where(count > 0, part, part.detach()), output)
-        return torch.where(count > 0, head.score(output, batch, self.module.training), 0)
+    def _scored(self, head: Head, output: Any, batch: Batch, is_guarded: bool) -> Scored:
+        """A mean of no labels is NaN, which would spoil a sum with other heads or batches. The guard makes it 0."""
+        if is_guarded and head.has_ignored and isinstance(output, Tensor):
+            head.settle(output, batch.y)
+            if isinstance(expected := head.count(batch), Tensor):
+                output = torch.where(expected > 0, output, output.detach())
+                loss, count = head.score(output, batch, self.module.training)
+                return torch.where(expected > 0, loss, 0), count
+        return head.score(output, batch, self.module.training)
 
     def _own_loss(self, head: Head, batch: Batch) -> Result:
         returned = self.heads.caller.with_targets(batch)

@@ -206,7 +206,7 @@ class OutputSpec:
                 "For a single yes-or-no output, use loss='bce_with_logits'."
             )
         if target.shape != output.shape and not axes_that_fit(output, target):
-            raise _misfit(output, target, self.class_axis or 1)
+            raise _misfit(output, target, self.class_axis or self.usual_axis or 1)
         scores, labels = output.movedim(self.axis, 1) if output.ndim > 2 else output, self.canonical(target)
         if labels.shape != (scores.shape if labels.is_floating_point() else scores.shape[:1] + scores.shape[2:]):
             raise _misfit(output, target, self.axis)
