@@ -7,12 +7,14 @@ from fitkit._utils.types import AxesLike, PathLike
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.csv_logger import CSVLogger
 from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.evaluate import Evaluate
 from fitkit.callbacks.lambda_callback import LambdaCallback
 from fitkit.callbacks.live_plot import LivePlot
 from fitkit.callbacks.reduce_lr import ReduceLROnPlateau
 from fitkit.callbacks.save_best import SaveBest
 from fitkit.callbacks.schedule import Schedule, cosine, linear
 from fitkit.callbacks.tensorboard import TensorBoard
+from fitkit.callbacks.time_limit import TimeLimit
 from fitkit.callbacks.weight_averaging import WeightAveraging
 from fitkit.callbacks.weight_norm_logger import WeightNormLogger
 from fitkit.data.batch import Batch
@@ -29,6 +31,7 @@ from fitkit.lr_search import LrSearch
 from fitkit.model import Model
 from fitkit.objectives.metric_functions import per_batch
 from fitkit.optim.settings import Override
+from fitkit.optim.warmup import warmup_cosine
 from fitkit.outcome import Outcome, Plateau
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ __all__ = [
     "Diagnosis",
     "DistContext",
     "EarlyStopping",
+    "Evaluate",
     "FitState",
     "History",
     "LambdaCallback",
@@ -60,6 +64,7 @@ __all__ = [
     "Schedule",
     "Source",
     "TensorBoard",
+    "TimeLimit",
     "WeightAveraging",
     "WeightNormLogger",
     "compare",
@@ -69,6 +74,7 @@ __all__ = [
     "plot",
     "read_only",
     "split",
+    "warmup_cosine",
 ]
 
 

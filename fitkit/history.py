@@ -26,8 +26,8 @@ class History(Mapping[str, list[Any]]):
 
     Attributes:
         history: The same columns as a plain dict.
-        stop_reason: `"completed"`, `"early_stopping"`, `"callback"`, `"interrupted"`, `"diverged"` or
-            `"error"`; `None` while the fit runs.
+        stop_reason: `"completed"`, `"early_stopping"`, `"callback"`, `"time_limit"`, `"interrupted"`,
+            `"diverged"` or `"error"`; `None` while the fit runs.
 
     Example:
         ```python
@@ -93,14 +93,14 @@ class History(Mapping[str, list[Any]]):
         return {name: values[epoch - 1] for name, values in self.history.items()}
 
     def start(self, settings: Mapping[str, float]) -> None:
-        """Note the settings at the start of the fit. Each becomes a column once it changes."""
+        """Note the settings at the start of the fit. Each becomes a column once it changes, or differs by group."""
         self._first_settings = dict(settings)
 
     def append(self, logs: Mapping[str, object], settings: Mapping[str, float] | None = None) -> None:
         """Record one more epoch."""
         row = {name: plain(name, value) for name, value in logs.items()}
         for name, value in (settings or {}).items():
-            if name in self.history or value != self._first_settings.get(name, value):
+            if name in self.history or "/" in name or value != self._first_settings.get(name, value):
                 row.setdefault(name, value)
         for name in row:
             if name not in self.history:

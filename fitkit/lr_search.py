@@ -15,9 +15,9 @@ from fitkit._utils.rng import RNGState
 from fitkit._utils.snapshot import restore_snapshot, take_snapshot
 from fitkit._utils.types import AxesLike, PathLike
 from fitkit.callbacks.schedule import Schedule
+from fitkit.config.train_setup import TrainSetup
 from fitkit.engine.callback import Callback, Logs
-from fitkit.engine.saved_model import load_model_state, model_state
-from fitkit.engine.setup import TrainSetup
+from fitkit.saving.saved_model import load_model_state, model_state
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal
@@ -11,14 +12,16 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from typing_extensions import Self
 
-from fitkit._utils import files
-from fitkit._utils.checks import number, whole_number
+from fitkit._utils import files, freezing
+from fitkit._utils.checks import flag, number, whole_number
 from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import PathLike
 from fitkit.accel.accelerator import Accelerator
 from fitkit.accel.compiler import CompiledLoss
 from fitkit.callbacks.torch_scheduler import TorchScheduler
+from fitkit.config.fit_config import FitConfig
+from fitkit.config.train_setup import TrainOptions, TrainSetup
 from fitkit.data.batch import Batch
 from fitkit.data.dist import is_first_rank, join_job
 from fitkit.data.fit_data import open_fit_data
@@ -29,15 +32,14 @@ from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
 from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
+from fitkit.display.text import printable
 from fitkit.engine.callback_list import Callbacks
-from fitkit.engine.config import FitConfig
-from fitkit.engine.evaluation import Evaluator, evaluators_for
+from fitkit.engine.evaluation import Evaluator, Evaluators
 from fitkit.engine.fit_state import FitState
 from fitkit.engine.loop import FitLoop
+from fitkit.engine.own_step import OwnStep
 from fitkit.engine.prediction import Predictor
-from fitkit.engine.saved_model import check_model_state, load_model_state, model_state
-from fitkit.engine.setup import TrainOptions, TrainSetup
-from fitkit.engine.step import TrainStep
+from fitkit.engine.step import Step, TrainStep
 from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.objectives.class_weights import ClassWeightSpec
@@ -48,9 +50,12 @@ from fitkit.objectives.metrics import Metrics, MetricsLike
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import Outputs
 from fitkit.objectives.readout import classes, probabilities
-from fitkit.optim.optimizers import OptimizerLike, Optimizers, build_optimizer
+from fitkit.optim.building import OptimizerLike, build_optimizers
+from fitkit.optim.optimizers import Optimizers
 from fitkit.optim.schedulers import SchedulerLike
 from fitkit.optim.settings import TABLE, Settings, SettingValue
+from fitkit.saving.saved_model import check_model_state, load_model_state, model_state
+from fitkit.saving.weight_files import as_model_state, load_what_fits
 
 
 class Model:
@@ -84,13 +89,20 @@ class Model:
         self.stop_training = False
         self._setup: TrainSetup | None = None
         self._heads = Heads(module, None)
+        self._held: set[str] = set()
+        self._minimize: Callable[[LossResult, str | None, bool], None] | None = None
         self._feature_names: dict[str, list[str]] = {}
         self._fit_state: FitState | None = None
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
-        """The `torch.optim` object, once compiled."""
+        """The `torch.optim` object, once compiled. Of several, it is the first."""
         return self._setup.optimizers.first if self._setup else None
+
+    @property
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
+        """Each optimizer under its glob. A model's only one is under `"*"`."""
+        return MappingProxyType(self._setup.optimizers.by_glob if self._setup else {})
 
     @property
     def fit_state(self) -> FitState:
@@ -130,7 +142,8 @@ class Model:
         """Choose how to train, with a new optimizer and the present weights. Returns the model.
 
         Args:
-            optimizer: A `torch.optim` name, class or instance, or a function of the parameters.
+            optimizer: A `torch.optim` name, class or instance, or a function of the parameters. A dict
+                gives each name glob its own, and the first glob that matches a parameter wins.
             loss: A name, a torch loss or `loss(output, target)`. `None` if the module returns its loss. For
                 several outputs, a list or dict with the loss of each.
             weight_decay: As that optimizer means it. `None` keeps the optimizer's own value.
@@ -144,7 +157,8 @@ class Model:
             prepare: A function from whatever a loader or Dataset yields as a batch to `(x, y)` or a `Batch`.
             no_decay: `"bias"`, `"norm"` or name globs, exempt from weight decay.
             augment: A function from a `Batch` to a `Batch`, for training only.
-            scheduler: `"one_cycle"`, or a function from the optimizer to a torch scheduler.
+            scheduler: `"one_cycle"`, `warmup_cosine(...)`, or a function from an optimizer to a torch scheduler. It
+                serves every optimizer, unless it is a dict by their globs.
             clip_grad_norm: The largest norm of the whole gradient.
             accumulate: Batches in each update.
             precision: `"bf16"` or `"fp16"` for mixed precision.
@@ -153,20 +167,35 @@ class Model:
             **settings: `lr`, `dropout`, `l1`, `max_weight_norm` or `label_smoothing`, as for `set`.
         """
         self._check_idle("compile")
-        options = TrainOptions(augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast, prepare)
+        options = TrainOptions(
+            augment,
+            scheduler,
+            clip_grad_norm,
+            accumulate,
+            precision,
+            torch_compile,
+            fast,
+            prepare,
+            self._overrides("train_step"),
+        )
         heads = Heads(self.module, loss, loss_weights, outputs, ignore_index, shift_labels, augment is not None)
         heads.inherit(self._heads)
         named = Metrics(metrics, heads, taken=TABLE)
-        is_standard = getattr(self.compute_loss, "__func__", None) is Model.compute_loss
-        objective = Objective(self.module, heads, named, None if is_standard else self.compute_loss)
+        objective = Objective(self.module, heads, named, self.compute_loss if self._overrides("compute_loss") else None)
         parameters = objective.parameters()
         optimizers = Optimizers(
-            {"*": build_optimizer(optimizer, parameters, settings.get("lr"))},
+            build_optimizers(optimizer, parameters, settings.get("lr")),
             {parameter: name for name, parameter in parameters.items()},
             GradScaler(self.device.type) if precision == "fp16" else None,
         )
         setup = TrainSetup(
-            self.module, self.device, objective, optimizers, Settings(objective, optimizers, no_decay), options
+            self.module,
+            self.device,
+            objective,
+            optimizers,
+            Settings(objective, optimizers, no_decay),
+            options,
+            self._held,
         )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
         self._setup, self._heads = setup, heads
@@ -181,6 +210,18 @@ class Model:
         setup.settings.set(settings)
         if not self._fit_state:
             setup.note_settings()
+        return self
+
+    def freeze(self, *globs: str) -> Self:
+        """Hold the parameters, BatchNorm statistics and dropout of the matching parts, or of all. Returns the model."""
+        freezing.freeze(self.module, globs or ("*",), self._held, self._fit_state is not None)
+        return self
+
+    def unfreeze(self, *globs: str) -> Self:
+        """Let the parts that match, or all, train again. No new `compile` is needed. Returns the model."""
+        freezing.unfreeze(self.module, globs or ("*",), self._held)
+        if self._fit_state and self._setup:
+            self._setup.optimizers.check_matched(self._setup.objective.parameters())
         return self
 
     def fit(
@@ -237,7 +278,8 @@ class Model:
         batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
         source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
         plain = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=accelerator.watch.before_user_code)
-        return accelerator.evaluator(plain)()
+        with self._final_weights():
+            return accelerator.evaluator(plain)()
 
     def predict(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
@@ -284,6 +326,27 @@ class Model:
         """
         return self._ready("compute_loss").objective.score(batch)
 
+    def train_step(self, batch: Batch) -> LossResult:
+        """Override this to own the update. Call `minimize` in it, and return what `compute_loss` would.
+
+        Validation still uses `compute_loss`.
+        """
+        result = self.compute_loss(batch)
+        self.minimize(result)
+        return result
+
+    def minimize(self, loss: LossResult, glob: str | None = None, *, retain_graph: bool = False) -> None:
+        """In `train_step`, make one whole update: gradients, precision, clipping and the average over processes.
+
+        Args:
+            loss: A mean, one loss for each row, or the dict of `compute_loss`.
+            glob: That of the optimizer to step, as given to `compile`. Left out, all of them step.
+            retain_graph: Keep the graph, for another `minimize` of a loss that shares it.
+        """
+        if self._minimize is None:
+            raise ValueError("minimize can be called only inside train_step, during a fit.")
+        self._minimize(loss, glob, retain_graph)
+
     def find_lr(
         self,
         train: Data,
@@ -311,9 +374,14 @@ class Model:
         # A stand-in takes the History, so that this model keeps that of its last fit.
         return search_lr(setup, partial(copy.copy(self)._fit, train, None, config, check_finite), start, end, steps)
 
-    def summary(self) -> Summary:
-        """Show the layers and their parameter counts."""
-        summary = Summary(self.module)
+    def summary(self, x: Data | None = None, *, collate_fn: Collate | None = None) -> Summary:
+        """Show the layers and their parameter counts. With inputs `x`, also their output shapes for its first batch."""
+        run = None
+        if x is not None:
+            inputs = as_inputs(x, collate_fn is not None)
+            source = open_source(inputs, self._schema(False, None), Batching(collate_fn=collate_fn))
+            run = self._predictor(source, lambda output: output, RNGState(self.device, source.generator)).first_batch
+        summary = Summary(self.module, run)
         if is_first_rank():
             summary.show()
         return summary
@@ -321,26 +389,38 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
-            state = model_state(self.module, self._setup, self._heads, self._feature_names)
-            files.write_tensors(path, files.pack("model", state))
+            with self._final_weights():
+                state = model_state(self.module, self._setup, self._heads, self._feature_names)
+                files.write_tensors(path, files.pack("model", state))
 
-    def load(self, path: PathLike) -> Self:
-        """Read a saved model or a checkpoint. Before `compile`, only what `predict` needs is taken."""
+    def load(self, path: PathLike, *, strict: bool = True) -> Self:
+        """Read a saved model, a checkpoint or `SaveBest`'s file. Before `compile`, only what `predict` needs is taken.
+
+        With `strict=False`, only the weights that fit by name and shape are taken, and a line says which did not.
+        """
         self._check_idle("load")
-        stored = join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model"))
-        state = files.unpack(path, stored, "model", "checkpoint")
+        state = as_model_state(path, join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model")))
+        if not flag("strict", strict):
+            loaded, report = load_what_fits(path, state["weights"], self.module)
+            if state["feature_names"] and next(iter(self.module.state_dict())) in loaded:  # the first layer reads them
+                self._feature_names = {name: known for name, known in state["feature_names"].items() if name[0] == "x"}
+            if is_first_rank():
+                print(printable(report))
+            return self
         check_model_state(path, state, self.module, self._setup)
         load_model_state(state, self.module, self._setup)
-        self._feature_names = state["feature_names"]
+        if state["feature_names"] is not None:
+            self._feature_names = state["feature_names"]
         if self._setup:
             self._setup.settings.end_overrides()  # what a schedule had changed does not outlast its fit
-        else:
+            self._setup.optimizers.train(False)
+        elif state["outputs"]:
             self._heads = Heads.restored(self.module, state["outputs"])
         return self
 
     def __getstate__(self) -> dict[str, object]:
         """A copy takes no part in a fit that is under way."""
-        return vars(self) | {"_fit_state": None}
+        return vars(self) | {"_fit_state": None, "_minimize": None}
 
     def _fit(
         self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
@@ -353,10 +433,13 @@ class Model:
         batching = Batching(config.batch_size, config.shuffle, dist=dist, collate_fn=config.collate_fn)
         schema = self._schema(check_finite, setup)
         data = open_fit_data(train, val, schema, batching, accelerator.source, self._heads.are_classes)
-        compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
-        step = accelerator.step(TrainStep(setup, dist, compute))
-        plain = evaluators_for(setup, config, data, step.before_user_code)
-        evaluators = {prefix: accelerator.evaluator(each) for prefix, each in plain.items()}
+        step: Step
+        if setup.options.has_own_step:
+            step = own_step = accelerator.own_step(OwnStep(setup, dist, self.train_step))
+        else:
+            compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
+            step = accelerator.step(TrainStep(setup, dist, compute))
+        evaluators = Evaluators(setup, config, data, step.before_user_code, accelerator.evaluator)
         loop = FitLoop(self, setup, config, data, step, evaluators, callbacks)
         for callback in loop.callbacks.by_name.values():
             callback.model = self
@@ -364,6 +447,7 @@ class Model:
         before = self.history, self._feature_names, self.epoch
         try:
             self._fit_state, self._feature_names = FitState(loop), data.schema.feature_names
+            self._minimize = own_step.minimize if setup.options.has_own_step else None
             return loop.fit()
         except (ValueError, TypeError, OSError):
             # Bad input costs nothing, not even the last History.
@@ -371,18 +455,30 @@ class Model:
                 self.history, self._feature_names, self.epoch = before
             raise
         finally:
-            self._fit_state = None
+            self._fit_state = self._minimize = None
 
     def _predict(
         self, x: Data, batching: Batching, check_finite: bool, read: Callable[[Predictions], Predictions]
     ) -> Predictions:
         check_keeps_order(x)
-        options = self._setup.options if self._setup else TrainOptions()
-        accelerator, inputs = Accelerator(options.fast), as_inputs(x, batching.collate_fn is not None)
+        accelerator = Accelerator(self._setup is None or self._setup.options.fast)
+        inputs = as_inputs(x, batching.collate_fn is not None)
         source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
-        rng = self._rng_to_keep(source)
-        plain = Predictor(self._heads.caller, self.device, options, source, read, rng)
-        return like_inputs(accelerator.predictor(plain)(), inputs)
+        with self._final_weights():
+            return like_inputs(
+                accelerator.predictor(self._predictor(source, read, self._rng_to_keep(source)))(), inputs
+            )
+
+    def _predictor(self, source: Source, read: Callable[[Predictions], Predictions], rng: RNGState | None) -> Predictor:
+        options = self._setup.options if self._setup else TrainOptions()
+        return Predictor(self._heads.caller, self.device, options, source, read, rng)
+
+    def _final_weights(self) -> AbstractContextManager[None]:
+        """A schedule-free optimizer trains on other weights than those to score and to keep."""
+        return self._setup.optimizers.evaluating() if self._setup and self._fit_state else nullcontext()
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Model, method)
 
     def _rng_to_keep(self, source: Source) -> RNGState | None:
         """A pass that a callback makes must not change what the fit draws."""
@@ -394,7 +490,10 @@ class Model:
             schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
         if setup:
             setup.objective.prepare(self.device, schema.target_dtype)
-            schema.validate_targets, schema.needs_targets = setup.objective.validate_targets, setup.objective.is_torch
+            schema.validate_targets, schema.needs_targets = (
+                setup.objective.validate_targets,
+                setup.objective.is_torch and not setup.options.has_own_step,
+            )
         return schema
 
     def _ready(self, action: str) -> TrainSetup:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-StopReason: TypeAlias = Literal["completed", "early_stopping", "callback", "interrupted", "diverged", "error"]
+StopReason: TypeAlias = Literal[
+    "completed", "early_stopping", "callback", "time_limit", "interrupted", "diverged", "error"
+]
 
 
 @dataclass(frozen=True)

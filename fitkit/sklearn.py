@@ -16,7 +16,7 @@ from fitkit.data.forms import BatchSize
 from fitkit.data.leaks import check_not_timed
 from fitkit.engine.callback_list import Callbacks
 from fitkit.model import Model
-from fitkit.optim.optimizers import OptimizerLike
+from fitkit.optim.building import OptimizerLike
 from fitkit.optim.settings import TABLE
 
 require("sklearn", "fitkit.sklearn")

@@ -9,7 +9,7 @@ from spies import counting_shortcuts
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true")
 
 # The plain loops that the tests compare with run on the CPU, and on a GPU must not round to TF32.
 torch.backends.cudnn.allow_tf32 = False

@@ -19,6 +19,8 @@ LAYERS = [
     {"data"},
     {"objectives"},
     {"optim"},
+    {"config"},
+    {"saving"},
     {"engine"},
     {"accel"},
     {"display"},

@@ -283,7 +283,11 @@ def test_a_fit_is_saved_only_where_it_can_go_on_exactly(hook, priority):
         ("on_setup", lambda state: state.override("lr", 0.1), r"by='MyCallback'\).set\(0.1\)"),
         ("on_setup", lambda state: state.resume("run.pt"), r"torch.load\(path\)"),
         ("on_setup", lambda state: state.add_finalizer(None), "function"),
-        ("on_epoch_end", lambda state: state.stop("time limit"), "'callback', 'early_stopping'; got 'time limit'"),
+        (
+            "on_epoch_end",
+            lambda state: state.stop("time limit"),
+            "'callback', 'early_stopping', 'time_limit'; got 'time limit'",
+        ),
     ],
 )
 def test_a_misuse_of_fit_state_is_refused(hook, misuse, message):

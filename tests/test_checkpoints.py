@@ -258,7 +258,7 @@ def flip_a_weight(path):
         (flip_a_weight, "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:900]), "damaged"),
         (lambda path: torch.save(torch.load(path) | {"version": 99}, path), "version 99"),
-        (lambda path: torch.save(network().state_dict(), path), "load_state_dict"),
+        (lambda path: torch.save(network(outputs=4).state_dict(), path), "different model"),
         (lambda path: torch.save(network(), path), "not a fitkit model"),
         (lambda path: model(network(outputs=4)).save(path), "different model"),
         (lambda path: model(optimizer="sgd").save(path), "SGD there"),

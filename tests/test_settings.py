@@ -173,7 +173,7 @@ def test_binary_smoothing_moves_targets_toward_a_half():
         ({"optimizer": "adamm"}, ValueError, "'adamw'"),
         ({"optimizer": 3}, TypeError, "optimizer must be"),
         ({"optimizer": "adagrad", "momentum": 0.9}, ValueError, "Adagrad has no such option"),
-        ({"optimizer": "lbfgs", "accumulate": 2}, ValueError, "several times"),
+        ({"optimizer": "lbfgs", "accumulate": 2}, ValueError, "evaluates the loss again"),
         ({"loss": "crossentropy"}, ValueError, "'cross_entropy'"),
         ({"loss": "mse", "label_smoothing": 0.1}, ValueError, "not MSELoss"),
         ({"loss": "mse", "metrics": ["accuracy"]}, ValueError, "regression"),

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from types import ModuleType
 
+import numpy as np
+
 
 def whole_number(name: str, value: object, least: int | None = 1) -> int:
     rule = f"{name} must be a whole number{f' of at least {least}' * (least is not None)}, got {value!r}."
@@ -25,6 +27,13 @@ def number(name: str, value: object, *, below: float = math.inf, positive: bool 
     if not 0 <= float(value) < below or (positive and float(value) == 0):
         raise ValueError(rule)
     return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    """True or False. Anything else, such as "no", would count as one of them by accident."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:

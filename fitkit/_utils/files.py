@@ -70,10 +70,7 @@ def unpack(path: PathLike, content: object, *kinds: str) -> StateDict:
     found = content.get("format") if isinstance(content, dict) else None
     kind = next((kind for kind in kinds if found == f"fitkit.{kind}"), None)
     if kind is None:
-        raise ValueError(
-            f"{path} is not a fitkit {kinds[0]} file (its format is {found!r}). "
-            "A plain state_dict loads with module.load_state_dict(torch.load(path))."
-        )
+        raise ValueError(f"{path} is not a fitkit {kinds[0]} file (its format is {found!r}).")
     state: StateDict = content if kind == "history" else _with_arrays(content)  # type: ignore[assignment]
     version, latest = state.get("version"), stamp(kind)["version"]
     if type(version) is not int or not 1 <= version <= latest:

@@ -32,7 +32,7 @@ def _model_1_to_2(old: StateDict) -> StateDict:
     if training := old["training"]:
         optimizer = {"kind": training["optimizer_kind"], "groups": training["groups"], "state": training["optimizer"]}
         training = {
-            "optimizers": {"by_glob": {"*": optimizer}, "scaler": training["scaler"]},
+            "optimizers": {"by_glob": {"*": optimizer}, "scaler": training["scaler"], "is_training": False},
             "settings": training["settings"],
             "objective": {"loss_parameters": training["loss_parameters"]},
             "epochs_trained": training["epochs_trained"],
@@ -49,9 +49,10 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
     fit = {
         "position": position | {"step": step["updates"], "settings": old["epoch_settings"]},
         "history": old["history"],
-        "modes": {"training": old["modes"]},
+        "modes": {"training": old["modes"], "held": []},
         "step": {"masks": masks, "updates": step["updates"], "plain_steps_left": 0},
         "callbacks": old["callbacks"],
+        "updates": {"has_updated": step["updates"] > 0},
         "holdout": {"are_classes": True, "is_version_1": True},  # it took any repeated whole numbers for classes
     }
     ranks = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 from torch import nn
 
@@ -14,24 +15,33 @@ class Modes:
     """Switches a module between training and evaluation, and back to exactly what it was.
 
     Attributes:
-        frozen: The BatchNorm layers that the user put in eval mode inside a training module.
+        held: The layers that `freeze` keeps in eval mode.
+        frozen: Those that the user put in eval mode inside a training module: BatchNorm, and parts that cannot train.
     """
 
-    def __init__(self, module: nn.Module, before_user_code: Callable[[], None] = do_nothing) -> None:
+    def __init__(
+        self, module: nn.Module, before_user_code: Callable[[], None] = do_nothing, held: set[str] | None = None
+    ) -> None:
         self.module, self.before_user_code = module, before_user_code
+        self.held = set() if held is None else held
         self.frozen: list[str] = []
         self._index = ModuleIndex(module)
 
+    @property
+    def frozen_batch_norms(self) -> list[str]:
+        return [name for name in self.frozen if isinstance(self._index.layers[name], private.BatchNorm)]
+
     def train(self) -> None:
-        """As `module.train()`, except that frozen BatchNorm layers stay in eval mode."""
+        """As `module.train()`, except that held and frozen layers stay in eval mode."""
         layers = self._index.layers
-        in_eval = [name for name, layer in layers.items() if not layer.training]
+        in_eval = {name for name, layer in layers.items() if not layer.training}
         if self.module.training or not self.frozen:  # after a callback's `module.eval()`, keep the earlier choice
-            self.frozen = [name for name in in_eval if _is_frozen(name, layers)]
-        if in_eval != self.frozen:
+            self.frozen = _frozen_among(in_eval - self.held, layers) if in_eval else []
+        staying = {*self.frozen, *self.held} & layers.keys() - {""}
+        if in_eval != staying:
             self.before_user_code()  # undoing what the user's code did changes the module just as much
         self._switch(True, layers)
-        for name in self.frozen:
+        for name in staying:
             layers[name].training = False
 
     @contextmanager
@@ -47,9 +57,11 @@ class Modes:
             self._restore(before)
 
     def state_dict(self) -> StateDict:
-        return {"training": [layer.training for layer in self._index.layers.values()]}
+        return {"training": [layer.training for layer in self._index.layers.values()], "held": sorted(self.held)}
 
     def load_state_dict(self, state: StateDict) -> None:
+        self.held.clear()
+        self.held.update(state["held"])
         self._restore(dict(zip(self._index.layers.values(), state["training"], strict=False)))
 
     def _switch(self, training: bool, layers: dict[str, nn.Module]) -> None:
@@ -68,7 +80,18 @@ class Modes:
                 layer.training = training
 
 
-def _is_frozen(name: str, layers: dict[str, nn.Module]) -> bool:
-    parts = name.split(".")
-    is_inside_training = any(layers[".".join(parts[:depth])].training for depth in range(len(parts)))
-    return isinstance(layers[name], private.BatchNorm) and is_inside_training
+def _frozen_among(in_eval: set[str], layers: dict[str, nn.Module]) -> list[str]:
+    frozen, cannot_train = [], {}
+    for name in (name for name in layers if name in in_eval):
+        parts = name.split(".")
+        path = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+        if not any(layers[step].training for step in path):
+            continue
+        # The whole part that is in eval mode decides. A trainable one may have frozen pieces, as under LoRA.
+        root = next(step for outer, step in reversed(list(pairwise(path))) if layers[outer].training)
+        if root not in cannot_train:
+            flags = {parameter.requires_grad for parameter in layers[root].parameters()}
+            cannot_train[root] = flags == {False}
+        if cannot_train[root] or isinstance(layers[name], private.BatchNorm):
+            frozen.append(name)
+    return frozen

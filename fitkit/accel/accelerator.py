@@ -6,6 +6,7 @@ from typing import Any
 
 from fitkit.accel.inference import FastPass
 from fitkit.accel.loaders import UnwrappedLoader
+from fitkit.accel.own_step import FusedOwnStep
 from fitkit.accel.purity import inspect_code, inspect_loss
 from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.step import FastStep
@@ -16,6 +17,7 @@ from fitkit.data.arrays import ArraySource
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.own_step import OwnStep
 from fitkit.engine.prediction import Predictor
 from fitkit.engine.step import Step, TrainStep
 from fitkit.objectives.metric_functions import PerBatch
@@ -46,6 +48,9 @@ class Accelerator:
 
     def step(self, plain: TrainStep) -> Step:
         return FastStep(plain, self.watch, self._threads) if self.enabled else plain
+
+    def own_step(self, plain: OwnStep) -> OwnStep | FusedOwnStep:
+        return FusedOwnStep(plain, self.watch) if self.enabled else plain
 
     def evaluator(self, plain: Evaluator) -> Callable[[], dict[str, float]]:
         if not self.enabled:

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.batch import Batch
-from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.forward import Result
 
 MOST_VARIANTS = 3

@@ -27,7 +27,7 @@ class FusedOptimizers(Optimizers):
     """
 
     def __init__(self, plain: Optimizers, watch: UserCodeWatch) -> None:
-        super().__init__(plain.by_glob, plain.names, plain.scaler)
+        vars(self).update(vars(plain))
         self.watch = watch
         self.updates = 0
         self._fused = [FusedUpdate(optimizer, watch, allowed=not plain.scaler) for optimizer in plain]
@@ -38,16 +38,24 @@ class FusedOptimizers(Optimizers):
                 self.watch.before_user_code()
                 fused.optimizer.zero_grad()
 
-    def step(self, closure: Callable[[], Tensor] | None) -> None:
-        if closure or self.scaler:
+    def step(self, chosen: list[Optimizer]) -> None:
+        if self.scaler:
             self.watch.before_user_code()
-            super().step(closure)
+            super().step(chosen)
         else:
             for fused in self._fused:
-                if not fused.step():
+                if fused.optimizer in chosen and not fused.step():
                     if not fused.is_torchs_own():
                         self.watch.before_user_code()
-                    fused.optimizer.step()
+                    super().step([fused.optimizer])
+        self._count_update()
+
+    def step_with_closure(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        self.watch.before_user_code()
+        super().step_with_closure(loss, recompute)
+        self._count_update()
+
+    def _count_update(self) -> None:
         self.updates += 1
         if self.updates % FLUSH_EVERY == 0:
             for optimizer in self:

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from fitkit._utils import private
 from fitkit.accel.guards import CONSTANTS, Guards, has_special_mode, is_dense_tensor
-from fitkit.engine.setup import TrainSetup
+from fitkit.config.train_setup import TrainSetup
 
 _NAMESPACES = (torch, nn, functional, torch.linalg, torch.special, torch.fft, math)
 _BUILTINS = (

@@ -1,7 +1,7 @@
 """The plain sources, made quicker: rows are gathered many batches at a time."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
 
@@ -51,6 +51,13 @@ class FastSource(Source):
     @property
     def draws_only_from_torch(self) -> bool:
         return self._described().draws_only_from_torch
+
+    @property
+    def rows_read(self) -> int | None:
+        return self.plain.rows_read
+
+    def pass_hooks(self, name: str) -> list[Callable[..., object]]:
+        return self.plain.pass_hooks(name)
 
     def labels(self) -> Iterator[Any]:
         return self._described().labels()

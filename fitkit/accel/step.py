@@ -71,7 +71,7 @@ class FastStep:
         return result
 
     def update(self, result: Result, recompute: Callable[[], Result]) -> None:
-        if self._fused.needs_closure:
+        if self.plain.gives_closure:
             recompute = partial(self._with_the_same_masks, recompute)
         self.plain.update(result, recompute)
 
@@ -106,7 +106,7 @@ class FastStep:
         return result
 
     def _with_the_same_masks(self, recompute: Callable[[], Result]) -> Result:
-        """A line search needs the same dropout at each point."""
+        """A line search or a sharpness-aware step needs the same dropout at each point."""
         step = self._masks.step
         self._masks.step -= 1
         result = recompute()

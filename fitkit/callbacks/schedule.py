@@ -79,8 +79,8 @@ class Schedule(Callback):
             else:
                 continue
             changed |= self._overrides[name].set(value)
-        if changed and self.reset_optimizer and self.model.optimizer:
-            reset_optimizer(self.model.optimizer)
+        for optimizer in self.model.optimizers.values() if changed and self.reset_optimizer else ():
+            reset_optimizer(optimizer)
 
     def _conclude(self) -> None:
         fit = self.model.fit_state

@@ -1,7 +1,9 @@
 """`compile(scheduler=...)`, as a callback that `fit` adds."""
 
 import math
+from collections.abc import Mapping
 
+from fitkit._utils.checks import one_of
 from fitkit._utils.types import StateDict
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.optim.schedulers import Scheduler, SchedulerLike
@@ -9,44 +11,63 @@ from fitkit.optim.settings import Settings
 
 
 class TorchScheduler(Callback):
-    """Builds the scheduler for one fit, and steps it with each update or each epoch."""
+    """Builds a scheduler for each optimizer for one fit, and steps it with each update or each epoch."""
 
     priority: float = Priority.MONITOR
 
     def __init__(self, spec: SchedulerLike, settings: Settings, accumulate: int) -> None:
-        self.spec, self.settings, self.accumulate = spec, settings, accumulate
+        self.specs = dict(spec) if isinstance(spec, Mapping) else dict.fromkeys(settings.optimizers.by_glob, spec)
+        for glob in self.specs:
+            one_of("A key of scheduler", glob, settings.optimizers.by_glob)
+        self.settings, self.accumulate = settings, accumulate
+        self._schedulers: dict[str, Scheduler] = {}
+        self._per_epoch: int | None = None
+        self._stretch = 1.0  # a stream may give more batches than its length says
 
     def on_setup(self) -> None:
         fit = self.model.fit_state
         fit.override("lr", by="the scheduler")
-        updates = fit.batches_per_epoch and fit.epochs * math.ceil(fit.batches_per_epoch / self.accumulate)
-        self._scheduler = scheduler = Scheduler(self.spec, self.settings, updates, fit.add_finalizer)
-        if scheduler.needs_loss and (fit.val_data is None or scheduler.torch_scheduler.mode != "min"):
-            raise ValueError(
-                "torch's ReduceLROnPlateau is given val_loss, so it needs validation data and mode='min'. "
-                "To watch another value, use the callback fitkit.ReduceLROnPlateau(monitor=...)."
-            )
-        if scheduler.cycles_momentum:
+        self._per_epoch = fit.batches_per_epoch and math.ceil(fit.batches_per_epoch / self.accumulate)
+        length = self._per_epoch and fit.epochs * self._per_epoch
+        for glob, spec in self.specs.items():
+            if spec is None:
+                continue
+            scheduler = Scheduler(spec, self.model.optimizers[glob], self.settings, length, fit.add_finalizer)
+            if scheduler.needs_loss and (fit.val_data is None or scheduler.torch_scheduler.mode != "min"):
+                raise ValueError(
+                    "torch's ReduceLROnPlateau is given val_loss, so it needs validation data and mode='min'. "
+                    "To watch another value, use the callback fitkit.ReduceLROnPlateau(monitor=...)."
+                )
+            suffix = f" of {glob}" * (len(self.model.optimizers) > 1)
+            for name, value in scheduler.identity().items():
+                fit.require_on_resume(name + suffix, value)
+            self._schedulers[f"scheduler{suffix}"] = scheduler
+        if any(scheduler.cycles_momentum for scheduler in self._schedulers.values()):
             fit.override("momentum", by="the scheduler")
-        for name, value in scheduler.identity().items():
-            fit.require_on_resume(name, value)
+        per_step = [scheduler for scheduler in self._schedulers.values() if scheduler.is_per_step]
 
-        def step(_: int) -> None:
-            scheduler.torch_scheduler.step()
+        def step(updates: int) -> None:
+            for scheduler in per_step:
+                scheduler.step(updates, self._stretch)
 
         # torch's own schedulers change only numbers that every update reads anew, so there is nothing to look for.
-        if scheduler.is_per_step:
-            vars(self)["on_optimizer_step"] = step if scheduler.runs_user_code else read_only(step)
+        if per_step:
+            vars(self)["on_optimizer_step"] = step if any(each.runs_user_code for each in per_step) else read_only(step)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._scheduler.needs_loss:
-            if "val_loss" in logs:
-                self._scheduler.torch_scheduler.step(logs["val_loss"])
-        elif not self._scheduler.is_per_step:
-            self._scheduler.torch_scheduler.step()
+        if epoch == 1 and self._per_epoch:
+            self._stretch = max(self.model.fit_state.step / self._per_epoch, 1.0)
+        for scheduler in self._schedulers.values():
+            if scheduler.needs_loss:
+                if "val_loss" in logs:
+                    scheduler.torch_scheduler.step(logs["val_loss"])
+            elif not scheduler.is_per_step:
+                scheduler.torch_scheduler.step()
 
     def state_dict(self) -> StateDict:
-        return self._scheduler.state_dict()
+        return {name: each.state_dict() for name, each in self._schedulers.items()} | {"stretch": self._stretch}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._scheduler.load_state_dict(state)
+        self._stretch = state.get("stretch", 1.0)
+        for name, scheduler in self._schedulers.items():
+            scheduler.load_state_dict(state[name])

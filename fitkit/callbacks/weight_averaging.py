@@ -41,6 +41,8 @@ class WeightAveraging(Callback):
         fit = self.model.fit_state
         if sum(isinstance(callback, WeightAveraging) for callback in fit.callbacks.values()) > 1:
             raise ValueError("A fit can have only one WeightAveraging.")
+        if any(hasattr(optimizer, "eval") for optimizer in self.model.optimizers.values()):
+            raise ValueError("A schedule-free optimizer averages the weights itself. Leave WeightAveraging out.")
         if self._batch_norms() and not fit.train_data.is_repeatable:
             raise ValueError(
                 "WeightAveraging reads the training data again to measure BatchNorm's statistics, which a "

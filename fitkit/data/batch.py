@@ -6,7 +6,7 @@ from numbers import Number
 from statistics import mode
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fitkit._utils.names import abridged
@@ -36,7 +36,7 @@ class Inputs(dict[Any, Any]):
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool = True) -> Any:
     """Rebuild `tree` with `function` applied to each leaf. With `lists=False`, a list is a leaf."""
-    if isinstance(tree, Tensor | PackedSequence):
+    if isinstance(tree, Tensor | PackedSequence | Size):
         return function(tree)
     if tree is None:
         return None

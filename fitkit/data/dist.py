@@ -81,6 +81,31 @@ class DistContext:
         rows, is_counted = self.share(total, batch_number)
         return map_tensors(lambda leaf: leaf[rows] if leaf.shape[:1] == (total,) else leaf, batch), is_counted
 
+    def share_weights(self, *modules: nn.Module) -> None:
+        """Give every process rank 0's parameters and buffers."""
+        for module in modules if self.size > 1 else ():
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                raise ValueError("Lazy layers cannot be shared among processes. Call the module on one batch first.")
+            for tensor in (*module.parameters(), *module.buffers()):
+                distributed.broadcast(tensor.detach(), src=0)
+
+    def average_gradients(self, parameters: list[nn.Parameter]) -> None:
+        """Replace each gradient by its mean over the processes, of which some may have none."""
+        if self.size == 1:
+            return
+        layouts = torch.tensor([0 if p.grad is None else 1 + p.grad.is_sparse for p in parameters], device=self.device)
+        distributed.all_reduce(layouts, distributed.ReduceOp.MAX)
+        pending = []
+        for parameter, layout in zip(parameters, layouts.tolist(), strict=True):
+            if layout and parameter.grad is None:
+                parameter.grad = (
+                    torch.zeros_like(parameter).to_sparse(1) if layout == 2 else torch.zeros_like(parameter)
+                )
+            if parameter.grad is not None:
+                pending.append(distributed.all_reduce(parameter.grad.div_(self.size), async_op=True))
+        for work in pending:
+            work.wait()
+
     def share_buffers(self, module: nn.Module) -> None:
         """Give every process rank 0's BatchNorm statistics, so that all validate and keep one model."""
         for buffer in module.buffers() if self.size > 1 else ():

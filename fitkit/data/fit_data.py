@@ -64,6 +64,7 @@ class FitData:
     schema: InputSchema
     dist: DistContext
     holdout: Holdout
+    open_like_val: Callable[[Data], Source]
 
     def has_val_rows(self, rows: int | None) -> bool:
         """Whether a checkpoint's count of validation rows fits. Version 1 left out those that a loader dropped."""
@@ -87,30 +88,40 @@ def open_fit_data(
     are_classes: bool | None = None,
 ) -> FitData:
     """Open and check both. `batching` is that of the training data, and `wrap` is applied to each source."""
-    if schema.prepare and (is_arrays(train) or is_arrays(val)):
-        raise ValueError(
-            "prepare is for the batches of a Dataset or a loader, and would not be applied to these arrays. "
-            "Prepare the arrays themselves, or pass them as a TensorDataset."
-        )
+    _check_preparable(train, schema)
     has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in schema.module.modules())
     for_training = replace(batching, join_lone_row=has_batch_norm)
     in_order = replace(batching, shuffle=False, needs_all_rows=True)
+
+    def open_like_val(data: Data) -> Source:
+        _check_preparable(data, schema)
+        source = wrap(
+            open_source(data, schema, replace(in_order, collate_fn=None) if isinstance(data, DataLoader) else in_order)
+        )
+        _check_alike(train_source, source, schema.module)
+        return source
+
     val_source: Source | None
     if isinstance(val, Number | float):
         holdout = Holdout(Splitter(train, val), are_classes)
         train_source, val_source = map(wrap, _parts(train, holdout, schema, (for_training, in_order)))
     else:
         holdout = Holdout(None, are_classes)
-        if isinstance(val, DataLoader):
-            in_order = replace(in_order, collate_fn=None)
         train_source = wrap(open_source(train, schema, for_training))
-        val_source = None if val is None else wrap(open_source(val, schema, in_order))
+        val_source = None if val is None else open_like_val(val)
         if val_source:
-            _check_alike(train_source, val_source, schema.module)
             holdout.given_sizes = train_source.rows, val_source.rows
     if len(set(batching.dist.gather((train_source.rows, val_source and val_source.rows)))) > 1:
         raise ValueError("Every process must pass the same data to fit, which shards it; their sizes differ.")
-    return FitData(train_source, val_source, schema, batching.dist, holdout)
+    return FitData(train_source, val_source, schema, batching.dist, holdout, open_like_val)
+
+
+def _check_preparable(data: Data, schema: InputSchema) -> None:
+    if schema.prepare and is_arrays(data):
+        raise ValueError(
+            "prepare is for the batches of a Dataset or a loader, and would not be applied to these arrays. "
+            "Prepare the arrays themselves, or pass them as a TensorDataset."
+        )
 
 
 def _parts(data: Any, holdout: Holdout, schema: InputSchema, batchings: tuple[Batching, Batching]) -> list[Source]:

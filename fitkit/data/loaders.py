@@ -1,11 +1,20 @@
 """Batches from a DataLoader or any other iterable."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    default_collate,
+)
 
 from fitkit.data.batch import Batch, Inputs, count_rows, entry_lengths, target_of
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
@@ -30,6 +39,7 @@ class LoaderSource(Source):
     ) -> None:
         self.iterable, self.schema, self.dist, self.join_lone_row = iterable, schema, dist, join_lone_row
         self._rebatched: DataLoader[Any] | None = None
+        self._rows_read: int | None = None
         if dist.size > 1 and isinstance(iterable, DataLoader) and isinstance(iterable.sampler, DistributedSampler):
             raise ValueError(
                 "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
@@ -53,6 +63,10 @@ class LoaderSource(Source):
         return length and length - self._ends_with_a_lone_row()
 
     @property
+    def rows_read(self) -> int | None:
+        return self._rows_read
+
+    @property
     def batch_size(self) -> int | None:
         return getattr(self.iterable, "batch_size", None)
 
@@ -73,7 +87,11 @@ class LoaderSource(Source):
             return self._read_rebatched(loader)
         if self.dist.size > 1:
             return self._read_on_first_rank()
-        return map(self._convert, self.iterable)
+        is_stream = isinstance(getattr(self.iterable, "dataset", None), IterableDataset)
+        return self._read_stream() if is_stream else map(self._convert, self.iterable)
+
+    def pass_hooks(self, name: str) -> list[Callable[..., object]]:
+        return [getattr(owner, name) for owner in self._owners(self.iterable) if callable(getattr(owner, name, None))]
 
     def labels(self) -> Iterator[Any]:
         return (target_of(self.schema.batch(raw, copy=False)) for raw in self.iterable)
@@ -102,6 +120,24 @@ class LoaderSource(Source):
     def _has_labels(self, batch: Batch) -> bool:
         ignored = self.schema.ignored_rows(batch)
         return ignored is None or not ignored.all()
+
+    def _owners(self, owner: Any) -> list[object]:
+        """The iterable, and what torch's own containers hold inside it."""
+        inner: list[object] = []
+        if isinstance(owner, DataLoader):
+            inner = [owner.dataset, owner.sampler if owner.batch_sampler is None else owner.batch_sampler]
+        elif isinstance(owner, BatchSampler | Subset):
+            inner = [owner.sampler if isinstance(owner, BatchSampler) else owner.dataset]
+        elif isinstance(owner, ConcatDataset | ChainDataset):
+            inner = list(owner.datasets)
+        return [owner, *{id(each): each for part in inner for each in self._owners(part)}.values()]
+
+    def _read_stream(self) -> Iterator[tuple[Batch, bool]]:
+        rows = 0
+        for batch, is_counted in map(self._convert, self.iterable):
+            rows += count_rows(batch)
+            yield batch, is_counted
+        self._rows_read = rows
 
     def _read_rebatched(self, loader: DataLoader[Any]) -> Iterator[tuple[Batch, bool]]:
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}

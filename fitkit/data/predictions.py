@@ -20,6 +20,11 @@ def check_keeps_order(data: object) -> None:
     """Predictions must line up with the rows."""
     if not isinstance(data, DataLoader):
         return
+    if isinstance(data.dataset, IterableDataset) and data.num_workers > 1:
+        raise ValueError(
+            "predict gives one output per row, in order, but several workers interleave or repeat the rows of a "
+            "stream. Use num_workers=0 or 1, or pass the dataset itself."
+        )
     batches: Any = data.batch_sampler
     sampler = getattr(batches, "sampler", batches) if batches is not None else data.sampler
     is_in_order = isinstance(data.dataset, IterableDataset) or type(sampler) is torch_data.SequentialSampler

@@ -27,6 +27,8 @@ def holds_rows(data: object) -> bool:
         raise TypeError(f"This {type(data).__name__} holds the splits {list(data)}. Pass one, as in data['train'].")
     if isinstance(data, list):
         return bool(data) and _is_row(data[0])
+    if hasattr(data, "on_epoch_end") and not isinstance(data, Dataset):  # Keras's PyDataset holds batches
+        return False
     is_indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable)
     return isinstance(data, Dataset) or is_indexable or is_hugging_face(data)
 

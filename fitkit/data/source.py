@@ -1,7 +1,7 @@
 """What every form of data becomes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -42,6 +42,15 @@ class Source(ABC):
     def draws_only_from_torch(self) -> bool:
         """Whether a pass is known to leave NumPy's and Python's random generators alone."""
         return False
+
+    @property
+    def rows_read(self) -> int | None:
+        """The rows that the latest whole pass gave, where only reading shows that."""
+        return None
+
+    def pass_hooks(self, name: str) -> list[Callable[..., object]]:
+        """The methods of this name, such as `set_epoch`, that a loader, its samplers or its data sets have."""
+        return []
 
     @abstractmethod
     def read(self) -> Iterator[tuple[Batch, bool]]:

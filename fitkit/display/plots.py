@@ -19,7 +19,13 @@ from fitkit.optim.settings import TABLE
 MOST_MARKED_CHANGES = 4  # a setting that changes more often gets a panel instead
 MOST_NAMED_LINES = 14
 LOG_SCALE_RATIO = 20
-_STOPS = {"early_stopping": "early stop", "callback": "stopped", "interrupted": "interrupted", "diverged": "diverged"}
+_STOPS = {
+    "early_stopping": "early stop",
+    "callback": "stopped",
+    "time_limit": "time limit",
+    "interrupted": "interrupted",
+    "diverged": "diverged",
+}
 
 
 def plot(
@@ -100,7 +106,7 @@ def _quantity(name: str) -> str:
     if name in ("train_eval_loss", "val_loss"):
         return "loss"
     name = name.removeprefix("val_")
-    return name.partition("/")[0] if name.startswith(("weight_norm/", "grad_norm/")) else name
+    return name.partition("/")[0] if name.partition("/")[0] in ("weight_norm", "grad_norm", *TABLE) else name
 
 
 def _axis_label(quantity: str, columns: list[str]) -> str:
@@ -120,7 +126,9 @@ def _layout(histories: list[History], names: Sequence[str], is_overlay: bool) ->
             raise ValueError(f"{name!r} was not logged. The names are {abridged(columns)}.")
         chosen += found
     for column in columns if not names else ():
-        is_marked = column in TABLE and all(len(_changes(h, column)) <= MOST_MARKED_CHANGES for h in histories)
+        is_marked = _quantity(column) in TABLE and all(
+            len(_changes(h, column)) <= MOST_MARKED_CHANGES for h in histories
+        )
         if not (is_marked or (is_overlay and "/" in column and _quantity(column) != column)):
             chosen.append(column)
     layout: dict[str, list[str]] = {}
@@ -138,6 +146,8 @@ def _curves(axes: Axes, history: History, quantity: str, columns: list[str]) -> 
     }
     if layers:
         known[quantity] = "all weights", GREY, "--"
+    if layers and quantity in TABLE:
+        del known[quantity]  # it is only the largest of them
     for name in columns:
         # Beside many layers, the total would squeeze them all into a corner.
         if name in known and len(layers) <= MOST_NAMED_LINES:

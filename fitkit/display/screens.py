@@ -8,6 +8,7 @@ from fitkit.display import notebook
 from fitkit.display.tables import escape, history_table
 from fitkit.display.text import format_duration, format_value, printable
 from fitkit.history import History
+from fitkit.optim.settings import TABLE
 
 Rows = list[tuple[int, bool]]  # epochs, and whether each was the best so far
 Place = tuple[int, int, int | None]  # the epoch under way, its batches done, and its length
@@ -30,8 +31,9 @@ class Screen:
         self.say(line)
 
     def names(self) -> list[str]:
-        """Per-layer columns stay in the History, since fifty of them fit no screen."""
-        return [name for name in self.history if not name.startswith(("weight_norm/", "grad_norm/"))]
+        """The columns of each layer or group stay in the History, since fifty of them fit no screen."""
+        hidden = tuple(f"{name}/" for name in ("weight_norm", "grad_norm", *TABLE))
+        return [name for name in self.history if not name.startswith(hidden)]
 
 
 class PlainScreen(Screen):

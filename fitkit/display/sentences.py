@@ -35,6 +35,7 @@ def closing_line(fit: FitState, seconds: float) -> str:
         "completed": f"Completed {count_of(done, 'epoch')}",
         "early_stopping": f"Stopped early after epoch {done}",
         "callback": f"Stopped by a callback after epoch {done}",
+        "time_limit": f"Stopped at the time limit in epoch {done}",
         "interrupted": f"Interrupted {under_way}",
         "diverged": f"Diverged {under_way}",
     }.get(fit.stop_reason or "", f"Stopped by an error {under_way}")
@@ -48,7 +49,8 @@ def closing_line(fit: FitState, seconds: float) -> str:
         f" The change of {name} to {value:g} at epoch {epoch} was never reached."
         for name, (epoch, value) in outcome.unreached.items()
     )
-    return f"{line}.{''.join(unreached)}"
+    read = f" Each pass read {count_of(rows, 'row')}." if (rows := fit.train_data.rows_read) else ""
+    return f"{line}.{read}{''.join(unreached)}"
 
 
 def _stall(plateau: Plateau) -> str:

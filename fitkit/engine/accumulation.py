@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
-from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.class_weights import ClassWeights
 from fitkit.objectives.forward import Result
 from fitkit.objectives.shares import Shares

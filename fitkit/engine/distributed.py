@@ -7,17 +7,17 @@ import torch
 from torch import nn
 
 from fitkit._utils.module_index import ModuleIndex
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.batch import Batch
-from fitkit.engine.setup import TrainSetup
+from fitkit.data.dist import DistContext
 from fitkit.objectives.forward import Result
 
 
 class DataParallel:
     """Computes the loss through DistributedDataParallel, which then averages the gradients."""
 
-    def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
-        if any(map(nn.parameter.is_lazy, setup.module.parameters())):
-            raise ValueError("Lazy layers cannot be shared among processes. Call the module on one batch first.")
+    def __init__(self, setup: TrainSetup, dist: DistContext, compute: Callable[[Batch], Result]) -> None:
+        dist.share_weights(setup.module)
         self._whole = _ModuleAndLoss(setup, compute)
         self._index = ModuleIndex(self._whole)
         self._wrap()

@@ -32,6 +32,12 @@ class FiniteGuard:
         never_finite = {name for name, copy in self._copies.items() if not are_finite([copy])}
         return are_finite(tensor for name, tensor in live.items() if name not in never_finite)
 
+    def has_moved(self) -> bool:
+        parameters = self._index.parameters.items()
+        return any(
+            name not in self._copies or not p.equal(self._copies[name]) for name, p in parameters if p.requires_grad
+        )
+
     def restore(self) -> None:
         restore_snapshot(self._index.module, self._copies)
 

@@ -1,6 +1,6 @@
 """The training batches of each epoch, and the place that a resumed fit returns to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
@@ -20,7 +20,15 @@ class EpochIterator:
         length: The number of batches in an epoch, if it is known.
     """
 
-    def __init__(self, source: Source, steps_per_epoch: int | None, device: torch.device, seed: int | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        steps_per_epoch: int | None,
+        device: torch.device,
+        seed: int | None,
+        before_user_code: Callable[[], None],
+    ) -> None:
+        self.before_user_code = before_user_code
         self.source, self.steps_per_epoch, self.device, self.seed = source, steps_per_epoch, device, seed
         self.length = steps_per_epoch or source.steps
         self._passes = self._taken_in_pass = self._taken_in_epoch = 0
@@ -30,6 +38,8 @@ class EpochIterator:
     def __iter__(self) -> Iterator[tuple[Batch, bool]]:
         """The rest of the present epoch, as `Source.read` gives batches."""
         while self._taken_in_epoch != self.steps_per_epoch:
+            if self._pass is _FINISHED:
+                return
             batches = self._pass or self._begin_pass()
             for batch in islice(batches, self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch):
                 self._taken_in_pass += 1
@@ -42,6 +52,7 @@ class EpochIterator:
                     f"The training data is empty on pass {self._passes}. Each epoch reads it again, so it "
                     "must give its batches every time, as a list, a Dataset or a DataLoader does."
                 )
+            self._tell_source("on_epoch_end")
             if self.steps_per_epoch is None:
                 self._pass = _FINISHED  # accumulation reads ahead, so a checkpoint may still fall in this epoch
                 return
@@ -64,7 +75,7 @@ class EpochIterator:
             self._pass = _FINISHED
         elif state["pass_start"]:
             self._rng().load_state_dict(state["pass_start"])
-            self._pass = self.source.read()
+            self._pass = self._read(state["counts"][0])
             for _ in islice(self._pass, state["counts"][1]):
                 pass
         self._passes, self._taken_in_pass, self._taken_in_epoch = state["counts"]
@@ -75,8 +86,18 @@ class EpochIterator:
         if self.seed is not None:  # so that the order does not depend on how much dropout has drawn
             torch.default_generator.manual_seed(derive_seed(self.seed, self._passes))
         self._rng_at_pass_start = self._rng().state_dict()
-        self._pass = self.source.read()
+        self._pass = self._read(self._passes)
         return self._pass
+
+    def _read(self, number: int) -> Iterator[tuple[Batch, bool]]:
+        self._tell_source("set_epoch", number)
+        self._tell_source("on_epoch_begin")
+        return self.source.read()
+
+    def _tell_source(self, hook: str, *arguments: int) -> None:
+        for method in self.source.pass_hooks(hook):
+            self.before_user_code()
+            method(*arguments)
 
     def _rng(self) -> RNGState:
         return RNGState(self.device, self.source.generator, self.source.draws_only_from_torch)

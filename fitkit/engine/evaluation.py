@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -11,17 +11,18 @@ import torch
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import do_nothing
+from fitkit.config.fit_config import FitConfig
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.batch import Batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.fit_data import FitData
 from fitkit.data.source import Source
-from fitkit.engine.config import FitConfig
-from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.forward import explaining_misfit
 
 T = TypeVar("T")
 Compute = Callable[[Batch], Any]
+Pass = Callable[[], dict[str, float]]
 
 
 class InferencePass(ABC, Generic[T]):
@@ -34,8 +35,13 @@ class InferencePass(ABC, Generic[T]):
         self.source, self.compute, self.modes, self.rng = source, compute, modes, rng
 
     def __call__(self) -> T:
-        with self.modes.kept(training=False), torch.no_grad(), self.rng.kept() if self.rng else nullcontext():
+        with self.evaluating():
             return self.run(self.source, self.compute)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.modes.kept(training=False), torch.no_grad(), self.rng.kept() if self.rng else nullcontext():
+            yield
 
     @abstractmethod
     def run(self, source: Source, compute: Compute) -> T:
@@ -71,17 +77,31 @@ class Evaluator(InferencePass[dict[str, float]]):
         return means if self.with_metrics else {"loss": means["loss"]}
 
 
-def evaluators_for(
-    setup: TrainSetup, config: FitConfig, data: FitData, before_user_code: Callable[[], None]
-) -> dict[str, Evaluator]:
-    """The passes of a fit's validation, under the prefix of the names that each logs."""
+class Evaluators:
+    """Makes the passes of one fit. `wrap` is applied to each.
 
-    def evaluator(source: Source, with_metrics: bool, limit: int | None) -> Evaluator:
-        rng = RNGState(setup.device, source.generator)
-        return Evaluator(setup, source, rng, data.dist, with_metrics, limit, before_user_code)
+    Attributes:
+        by_prefix: The passes of its validation, under the prefix of the names that each logs.
+    """
 
-    passes = {"train_eval_": evaluator(data.train, False, config.steps_per_epoch)} if config.eval_train else {}
-    return passes | ({"val_": evaluator(data.val, True, None)} if data.val else {})
+    def __init__(
+        self,
+        setup: TrainSetup,
+        config: FitConfig,
+        data: FitData,
+        before_user_code: Callable[[], None],
+        wrap: Callable[[Evaluator], Pass],
+    ) -> None:
+        self.setup, self.dist, self.before_user_code, self.wrap = setup, data.dist, before_user_code, wrap
+        self.by_prefix = (
+            {"train_eval_": self.of(data.train, False, config.steps_per_epoch)} if config.eval_train else {}
+        )
+        self.by_prefix |= {"val_": self.of(data.val)} if data.val else {}
+
+    def of(self, source: Source, with_metrics: bool = True, limit: int | None = None) -> Pass:
+        self.setup.objective.check_can_score()
+        rng = RNGState(self.setup.device, source.generator)
+        return self.wrap(Evaluator(self.setup, source, rng, self.dist, with_metrics, limit, self.before_user_code))
 
 
 def results_of(compute: Compute, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any]]:

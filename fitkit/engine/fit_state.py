@@ -8,6 +8,7 @@ from fitkit._utils.checks import one_of
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
+from fitkit.data.forms import Data
 from fitkit.data.source import Source
 from fitkit.engine.callback import Callback, Priority
 from fitkit.engine.loop import FitLoop
@@ -92,7 +93,7 @@ class FitState:
     @property
     def frozen_batch_norms(self) -> list[str]:
         """The BatchNorm layers that stay in eval mode, since they came so inside a training module."""
-        return self._loop.modes.frozen
+        return self._loop.modes.frozen_batch_norms
 
     def validates(self, epoch: int) -> bool:
         """Whether `val_every` asks for a validation in this epoch."""
@@ -109,11 +110,16 @@ class FitState:
 
     def compute(self, batch: Batch) -> Result:
         """The `"loss"` of a batch in the module's present mode. In training mode, BatchNorm's statistics move."""
+        self._loop.setup.objective.check_can_score()
         return self._loop.setup.compute(batch)
 
-    def stop(self, reason: Literal["callback", "early_stopping"] = "callback") -> None:
-        """End the fit, as `stop_training` does. A resume does not extend one that ended by early stopping."""
-        one_of("The reason to stop", reason, ("callback", "early_stopping"))
+    def evaluator(self, data: Data) -> Callable[[], dict[str, float]]:
+        """Check some data as `val` is checked, and return a function that scores it. All processes call both."""
+        return self._loop.evaluators.of(self._loop.data.open_like_val(data))
+
+    def stop(self, reason: Literal["callback", "early_stopping", "time_limit"] = "callback") -> None:
+        """End the fit, as `stop_training` does. A resume goes on from the very step of a `"time_limit"`."""
+        one_of("The reason to stop", reason, ("callback", "early_stopping", "time_limit"))
         self._loop.model.stop_training, self.history.stop_reason = True, reason
 
     def override(self, setting: str, by: str) -> Override:

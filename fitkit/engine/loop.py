@@ -1,7 +1,7 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
@@ -12,16 +12,16 @@ import torch
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState, derive_seed
 from fitkit._utils.types import Stateful
+from fitkit.config.fit_config import FitConfig
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.fit_data import FitData
 from fitkit.engine.accumulation import Accumulation, MicroBatch
 from fitkit.engine.callback import Logs, Priority
 from fitkit.engine.callback_list import CallbackList, Callbacks
-from fitkit.engine.config import FitConfig
 from fitkit.engine.divergence import FiniteGuard
 from fitkit.engine.epochs import EpochIterator
+from fitkit.engine.evaluation import Evaluators
 from fitkit.engine.position import EpochLogs, Position
-from fitkit.engine.serializer import FitSerializer, identity
-from fitkit.engine.setup import TrainSetup
 from fitkit.engine.step import Step
 from fitkit.history import History, plain
 from fitkit.objectives.accumulator import MetricAccumulator
@@ -29,7 +29,11 @@ from fitkit.objectives.class_weights import ClassWeights
 from fitkit.objectives.forward import NOT_LOGGED, Result, explaining_misfit
 from fitkit.objectives.mistakes import refusing_unregistered_layers
 from fitkit.optim.optimizers import reset_optimizer
+from fitkit.optim.update_check import UpdateCheck
 from fitkit.outcome import Outcome, StopReason
+from fitkit.saving.serializer import FitSerializer, identity
+
+_FIRST_REASONS: tuple[StopReason, ...] = ("early_stopping", "time_limit")
 
 
 class FitOwner(Protocol):
@@ -41,7 +45,7 @@ class FitOwner(Protocol):
 
 
 class FitLoop:
-    """One fit. `evaluators` are the passes of its validation, under the prefix of the names that each logs."""
+    """One fit. `evaluators` make the passes of its validation, and of any other data."""
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class FitLoop:
         config: FitConfig,
         data: FitData,
         step: Step,
-        evaluators: Mapping[str, Callable[[], dict[str, float]]],
+        evaluators: Evaluators,
         callbacks: Callbacks,
     ) -> None:
         self.model, self.setup, self.config, self.data, self.dist = model, setup, config, data, data.dist
@@ -59,19 +63,20 @@ class FitLoop:
         self.history, self.position, self.epoch_logs = History(), Position(), EpochLogs()
         self.seed = self._seed_for_rank()
         self.rng = RNGState(setup.device, data.train.generator)
-        self.batches = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed)
+        self.batches = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed, step.before_user_code)
         self.class_weights = None
         if config.class_weight is not None:
             self.class_weights = ClassWeights(config.class_weight, data, setup.objective)
         self.accumulation = Accumulation(setup, data.dist, self.class_weights, step.before_user_code)
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
-        self.modes = Modes(setup.module, step.before_user_code)
+        self.modes = Modes(setup.module, step.before_user_code, setup.held)
         self.guard = FiniteGuard(setup.module)
+        self.updates = UpdateCheck(setup.optimizers, setup.settings)
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
-        shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout}
+        shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout, "updates": self.updates}
         # The generators load last, since `batches` draws from them to find its place.
         own: dict[str, Stateful] = {"logs": self.epoch_logs, "metrics": self.metrics, "batches": self.batches}
         facts = identity(setup, config, data, self.class_weights)
@@ -92,6 +97,8 @@ class FitLoop:
                 self._begin()
                 while self.position.completed_epochs < self.config.epochs and not self.model.stop_training:
                     self._run_epoch(self.position.completed_epochs + 1)
+                if self.position.step and self.reason_to_stop() in (None, "early_stopping"):
+                    self.updates.check(self.setup.options.has_own_step)
             except BaseException as error:
                 self._note_failure(error)
                 raise
@@ -107,7 +114,7 @@ class FitLoop:
     def _begin(self) -> None:
         model, history = self.model, self.history
         model.history, model.epoch = history, self.position.completed_epochs
-        history.start(self.setup.settings.current())
+        history.start(self.setup.settings.logged())
         self.modes.train()
         self.callbacks.call("on_train_begin", {})
         if self.serializer.is_resumed:
@@ -119,10 +126,11 @@ class FitLoop:
 
     def _run_epoch(self, epoch: int) -> None:
         self.model.epoch = self.position.epoch = epoch
+        self._switch_optimizers(True)
         if not self.position.batch:  # otherwise a resume has landed inside this epoch
             self.modes.train()
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
-            self.position.settings = self.setup.settings.current()
+            self.position.settings = self.setup.settings.logged()
         self.guard.save()
         self._train()
         logs = self.metrics.means()
@@ -131,12 +139,15 @@ class FitLoop:
                 f"Training stopped being finite in epoch {epoch}, whose updates were undone. "
                 "Try a smaller lr, standardized inputs or clip_grad_norm=1.0."
             )
+        if self.setup.options.has_own_step and not self.updates.has_updated:
+            self.updates.has_updated = self.guard.has_moved()
+        self._switch_optimizers(False)
         self.metrics.reset()
         logs |= self.epoch_logs.pop()
         self.dist.share_buffers(self.setup.module)
-        if self.evaluators and self.config.validates(epoch):
+        if self.evaluators.by_prefix and self.config.validates(epoch):
             self.callbacks.call("on_validation_begin", logs)
-            for prefix, evaluate in self.evaluators.items():
+            for prefix, evaluate in self.evaluators.by_prefix.items():
                 logs |= {prefix + name: value for name, value in evaluate().items()}
             self.callbacks.call("on_validation_end", logs)
         self._end_epoch(epoch, logs)
@@ -155,6 +166,8 @@ class FitLoop:
             if micro.is_last:
                 self.step.update(result, partial(self._backward, micro))
                 position.step += 1
+                if not (self.updates.has_updated or self.setup.options.has_own_step):
+                    self.updates.note_step()
             if micro.is_counted:
                 self.metrics.add(result, micro.batch)
             position.batch += 1
@@ -176,6 +189,7 @@ class FitLoop:
         """The first forward pass shows whether data, module, loss and metrics fit together."""
         with explaining_misfit(micro.batch), refusing_unregistered_layers(self.setup.module):
             result = self._backward(micro)
+        self.setup.optimizers.check_gradients()
         self.metrics.check_metrics(result, micro.batch, self.data.longest_pass(self.config.steps_per_epoch))
         if self.class_weights:
             self.class_weights.check_classes()
@@ -188,11 +202,17 @@ class FitLoop:
         self.epoch_logs.add_batch({name: value for name, value in logs.items() if name not in measured})
 
     def _end_epoch(self, epoch: int, logs: Logs) -> None:
+        # Hooks see the settings too. Each is a new object, to tell it from an equal value that a hook logs.
+        settings = {name: value + 0.0 for name, value in self.position.settings.items() if "/" not in name}
+        settings = {name: value for name, value in settings.items() if name not in logs}
+        logs |= settings
         self._call_epoch_end(epoch, logs, -math.inf, Priority.MONITOR)
         if self.dist.size > 1:
-            logs = self.dist.broadcast({name: plain(name, value) for name, value in logs.items()})
+            own = {name: plain(name, value) for name, value in logs.items() if value is not settings.get(name)}
+            logs = settings | self.dist.broadcast(own)
         self._call_epoch_end(epoch, logs, Priority.MONITOR, Priority.OUTPUT)
-        self.history.append(logs, self.position.settings)
+        measured = {name: value for name, value in logs.items() if name not in settings or value is not settings[name]}
+        self.history.append(measured, self.position.settings)
         self.position.completed_epochs, self.position.batch = epoch, 0
         self.setup.epochs_trained += 1
         for first, below in pairwise((Priority.OUTPUT, Priority.CHECKPOINT, math.inf)):
@@ -225,13 +245,19 @@ class FitLoop:
 
     def _finalize(self) -> None:
         finalizers, self.finalizers = self.finalizers, []
-        _call_each([self.step.before_user_code, *finalizers])
+        _call_each([self.step.before_user_code, partial(self._switch_optimizers, False), *finalizers])
+
+    def _switch_optimizers(self, training: bool) -> None:
+        if self.setup.optimizers.with_modes and self.setup.optimizers.is_training != training:
+            self.step.before_user_code()
+            self.setup.optimizers.train(training)
 
     def _agree_on_stopping(self) -> bool:
         """Whether to stop, which all processes do if one wants to."""
         if self.dist.size > 1 and self.dist.sum(self.model.stop_training):
-            is_early = "early_stopping" in self.dist.gather(self.history.stop_reason)
-            self.model.stop_training, self.history.stop_reason = True, "early_stopping" if is_early else "callback"
+            reasons = self.dist.gather(self.history.stop_reason)
+            self.model.stop_training = True
+            self.history.stop_reason = next((each for each in _FIRST_REASONS if each in reasons), "callback")
         return self.model.stop_training
 
     def _seed_for_rank(self) -> int | None:

@@ -7,11 +7,11 @@ import torch
 
 from fitkit._utils.modes import Modes
 from fitkit._utils.rng import RNGState
+from fitkit.config.train_setup import TrainOptions
 from fitkit.data.batch import Batch, leaves, map_tensors
 from fitkit.data.predictions import Predictions, as_one, by_row, joined
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Compute, InferencePass, results_of
-from fitkit.engine.setup import TrainOptions
 from fitkit.objectives.forward import Caller
 
 MOST_BATCHES = 256
@@ -46,6 +46,11 @@ class Predictor(InferencePass[Predictions]):
             if is_large or len(recent) == MOST_BATCHES:
                 pieces, recent = [*pieces, *map(self._finished, joined(recent))], []
         return as_one([*pieces, *map(self._finished, joined(recent))])
+
+    def first_batch(self) -> None:
+        """Only call the module once, whatever it returns."""
+        with self.evaluating():
+            next(results_of(lambda batch: self.forward(self.inputs_of(batch)), self.source))
 
     def _finished(self, output: Predictions) -> Predictions:
         if self.is_lowered:

@@ -37,7 +37,7 @@ class MetricAccumulator:
         self.objective, self.device, self.dist, self.before_user_code = objective, device, dist, before_user_code
         self.meter = Meter(objective.metrics, objective.heads, device) if with_metrics and objective.metrics else None
         self.runs_user_code = not all(isinstance(metric, str) for metric in objective.metrics.values())
-        self._room = 0
+        self._room, self._adds_heads = 0, False
         self.reset()
 
     def reset(self) -> None:
@@ -76,7 +76,7 @@ class MetricAccumulator:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
         losses = {"loss": means.pop("loss")} | {name: means.pop(name) for name in sums if name.startswith("loss/")}
-        if len(losses) > 1 and self.objective.custom_loss is None:
+        if len(losses) > 1 and any(self.dist.gather(self._adds_heads)):
             counted = [name for name in losses if name != "loss" and sums[name][1]]
             losses["loss"] = sum(self.objective.weight_of(name) * losses[name] for name in counted)
         with self._calling_metrics():
@@ -106,6 +106,7 @@ class MetricAccumulator:
                 values = [result[name] for result in results if name in result]
                 sizes = [count for result, count in zip(results, counts, strict=True) if name in result]
                 if isinstance(sizes[0], dict):  # the sum over the heads counts wherever one of them does
+                    self._adds_heads = True
                     sizes = [count[name] if name in count else sum(count.values()) for count in sizes]
                 stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
                 self._stacks.setdefault(name, []).append((torch.stack(values), stacked))

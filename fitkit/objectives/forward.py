@@ -110,18 +110,18 @@ def own_loss(returned: Any) -> tuple[Tensor, Any]:
     return value, logits
 
 
-def as_result(returned: object) -> Result:
-    """What a subclass's `compute_loss` returned, checked and in the standard form."""
+def as_result(returned: object, method: str) -> Result:
+    """The loss that a `method` of the user's has, checked and in the standard form."""
     result = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss = result.get("loss")
     if not isinstance(loss, Tensor):
-        raise TypeError(f"compute_loss must return a tensor or a dict with one as 'loss'; got {returned!r:.80}.")
+        raise TypeError(f"The loss of {method} must be a tensor, or a dict with one as 'loss'; got {returned!r:.80}.")
     if "count" in result:
         count: Any = result["count"]
         is_number = count.numel() == 1 if isinstance(count, Tensor) else hasattr(count, "__float__") and count >= 0
         if not is_number:
             raise ValueError(
-                f"'count' in the dict of compute_loss is the number of items that the loss is a mean over, so it must "
+                f"'count' in the dict of {method} is the number of items that the loss is a mean over, so it must "
                 f"be one number of 0 or more; got {count!r:.80}."
             )
         result["count"] = count.detach().reshape(()).clone() if isinstance(count, Tensor) else float(count)

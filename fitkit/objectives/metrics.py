@@ -93,7 +93,8 @@ class Metrics(Mapping[str, Metric]):
 
 def direction_of(name: str, metrics: Mapping[str, Metric]) -> str | None:
     """The better side of a logged name, "min" or "max", where it is known."""
-    name = name.removeprefix("val_")
+    while "_" in name and not {name, name.rpartition("/")[0]} & {*metrics, *NAMED}:
+        name = name.partition("_")[2]  # the name of the data set, such as "val"
     whole = name.rpartition("/")[0] or name
     metric: Any = metrics.get(name, metrics.get(whole, whole))
     if is_torchmetric(metric):
@@ -102,7 +103,7 @@ def direction_of(name: str, metrics: Mapping[str, Metric]) -> str | None:
         return NAMED[metric].direction
     if str(getattr(_unwrapped(metric), "__module__", "")).startswith("sklearn."):
         return {"score": "max", "error": "min", "loss": "min"}.get(_default_name(metric).rpartition("_")[2])
-    return "min" if "loss" in (name, whole) or name.endswith("_loss") else None
+    return "min" if "loss" in (name, whole) else None
 
 
 def _with_names(metrics: Any) -> list[tuple[str, object]]:

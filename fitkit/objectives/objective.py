@@ -77,16 +77,28 @@ class Objective:
 
     def compute(self, batch: Batch) -> Result:
         """The loss of one batch, and its output if a metric needs it."""
-        result = self.score(batch) if self.custom_loss is None else self._custom_result(self.custom_loss, batch)
-        if not self.metrics:
-            result.pop("output", None)
-            result.pop("target", None)
-        elif "output" not in result:
+        return self.result_of(self.custom_loss, batch) if self.custom_loss else self._for_metrics(self.score(batch))
+
+    def result_of(self, function: Callable[[Batch], LossResult], batch: Batch) -> Result:
+        """What the user's `compute_loss` or `train_step` returns for a batch, in the standard form."""
+        name = "compute_loss" if function is self.custom_loss else "train_step"
+        watch = ReadWatch(batch.weight) if batch.weight is not None and not self._has_checked_weights else None
+        with watch or nullcontext():
+            result = as_result(function(batch), name)
+        if watch and not watch.was_read and result["loss"].ndim == 0:
             raise ValueError(
-                "Metrics need the module's output. Return it beside the loss: as 'output' in the dict of "
-                "compute_loss, or as `logits` in the module's own result."
+                f"Row and class weights cannot be applied to the mean that {name} returns. Give one loss "
+                "for each row, as reduction='none' does, or weigh the rows there by batch.weight."
             )
-        return result
+        self._has_checked_weights |= watch is not None
+        head = self.heads[SOLE_OUTPUT]
+        if head.loss.function is None and "target" not in result:
+            head.settle(result.get("output"), target_of(batch))
+        return self._for_metrics(self._reduced(head, result, batch))
+
+    def checked(self, loss: LossResult, batch: Batch) -> Result:
+        """A loss that the user hands to `minimize`, as one number."""
+        return self._reduced(self.heads[SOLE_OUTPUT], as_result(loss, "minimize"), batch)
 
     def score(self, batch: Batch) -> Result:
         """Call the module, and score what it returns by the declared losses."""
@@ -106,6 +118,13 @@ class Objective:
             if target is None:
                 raise ValueError(NO_TARGETS) from error
             raise
+
+    def check_can_score(self) -> None:
+        if self.custom_loss is None and type(self.module).forward is nn.Module.forward:
+            raise ValueError(
+                f"Validation and weight averaging use compute_loss, which calls the module, but a "
+                f"{type(self.module).__name__} has no forward. Override compute_loss too."
+            )
 
     def has_several_means(self, batch: Batch) -> bool:
         """Whether each head is a mean of its own. The loss of `compute_loss` is one mean, whatever it is made of."""
@@ -244,25 +263,21 @@ class Objective:
             )
         return self._reduced(head, result, batch)
 
-    def _custom_result(self, compute_loss: Callable[[Batch], LossResult], batch: Batch) -> Result:
-        watch = ReadWatch(batch.weight) if batch.weight is not None and not self._has_checked_weights else None
-        with watch or nullcontext():
-            result = as_result(compute_loss(batch))
-        if watch and not watch.was_read and result["loss"].ndim == 0:
-            raise ValueError(
-                "Row and class weights cannot be applied to the mean that compute_loss returns. Return one loss for "
-                "each row, as reduction='none' does, or weigh the rows there by batch.weight."
-            )
-        self._has_checked_weights |= watch is not None
-        head = self.heads.sole or self.heads[SOLE_OUTPUT]
-        if head.loss.function is None and "target" not in result:
-            head.settle(result.get("output"), target_of(batch))
-        return self._reduced(head, result, batch)
-
     def _reduced(self, head: Head, result: Result, batch: Batch) -> Result:
         """A result whose loss is one number, where the user's code gave one for each row or item."""
         if result["loss"].ndim:
             scored = batch._replace(y=target_of(batch))
             result["loss"], count = head.loss.reduce(head.spec, result["loss"], scored, head.has_ignored)
             result.setdefault("count", count)
+        return result
+
+    def _for_metrics(self, result: Result) -> Result:
+        if not self.metrics:
+            result.pop("output", None)
+            result.pop("target", None)
+        elif "output" not in result:
+            raise ValueError(
+                "Metrics need the module's output. Return it beside the loss: as 'output' in the dict of "
+                "compute_loss or train_step, or as `logits` in the module's own result."
+            )
         return result

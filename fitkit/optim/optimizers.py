@@ -1,8 +1,9 @@
-"""Building, checking and resetting torch optimizers."""
+"""A model's optimizers: stepping them, switching their modes, and saving them."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +11,30 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fitkit._utils.checks import one_of
-from fitkit._utils.names import abridged
+from fitkit._utils.names import abridged, described_options
 from fitkit._utils.types import StateDict
+from fitkit.optim.closures import Closures, step_without_closure
 
-OptimizerLike: TypeAlias = str | type[Optimizer] | Optimizer | Callable[[list[nn.Parameter]], Optimizer]
+ALL = "*"  # the glob of a model's only optimizer
+_DENSE_ONLY = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.NAdam, torch.optim.RAdam)
+LEAST_SCALE = 2.0**-24  # forty steps in a row have overflowed by then
 
 
 class Optimizers:
     """A model's optimizers, each under the glob of the parameters that it trains, and their loss scaler.
 
-    `names` gives the name of each parameter, under which a saved state finds it again.
+    Attributes:
+        names: The name of each parameter, under which a saved state finds it again.
+        closures: Of each optimizer.
+        with_modes: Those that have `train` and `eval`, as schedule-free ones do. In eval mode they put other weights
+            in the module: the ones to validate and to keep.
     """
 
     def __init__(self, by_glob: dict[str, Optimizer], names: dict[Tensor, str], scaler: GradScaler | None) -> None:
         self.by_glob, self.names, self.scaler = by_glob, names, scaler
-        self.needs_closure = any(_is_required(type(optimizer).step, "closure") for optimizer in self)
+        self.closures = [Closures(optimizer) for optimizer in self]
+        self.with_modes: list[Any] = [each for each in self if hasattr(each, "train") and hasattr(each, "eval")]
+        self.is_training = False
 
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(self.by_glob.values())
@@ -41,100 +51,128 @@ class Optimizers:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.by_glob.values() for group in optimizer.param_groups]
 
+    @property
+    def defaults(self) -> dict[str, str]:
+        """The options that they were built with, as text."""
+        return {
+            name if glob == ALL else f"{name} of {glob}": value
+            for glob, optimizer in self.by_glob.items()
+            for name, value in described_options(getattr(optimizer, "defaults", {})).items()
+            if " at 0x" not in value
+        }
+
+    def chosen(self, glob: str | None) -> list[Optimizer]:
+        if glob is not None:
+            one_of("The glob of an optimizer", glob, self.by_glob)
+        return list(self) if glob is None else [self.by_glob[glob]]
+
     def zero_grad(self) -> None:
         for optimizer in self:
             optimizer.zero_grad()
 
-    def unscale(self) -> None:
-        """Bring the gradients of a scaled loss to their true size."""
-        for optimizer in self:
-            if self.scaler:
-                self.scaler.unscale_(optimizer)
-
-    def step(self, closure: Callable[[], Any] | None) -> None:
-        for optimizer in self:
-            if self.scaler:
-                self.scaler.step(optimizer)
-            elif closure:
-                optimizer.step(closure)
-            else:
-                optimizer.step()
+    def step(self, chosen: list[Optimizer]) -> None:
+        for optimizer in chosen:
+            step_without_closure(optimizer, partial(self.scaler.step, optimizer) if self.scaler else optimizer.step)
         if self.scaler:
             self.scaler.update()
+            if self.scaler.get_scale() < LEAST_SCALE:
+                self.scaler.update(1.0)
+                raise FloatingPointError(
+                    "The gradients are not finite at any scale of the loss, so precision='fp16' skips every update. "
+                    "Look for a NaN in the backward pass, or try precision='bf16'."
+                )
+
+    def step_with_closure(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        self.closures[0].step(loss, recompute)
+
+    def train(self, mode: bool) -> None:
+        self.is_training = mode
+        for optimizer in self.with_modes:
+            optimizer.train() if mode else optimizer.eval()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The weights to validate and to keep are in the module meanwhile, also in the middle of an epoch."""
+        was_training = self.is_training
+        try:
+            if was_training:
+                self.train(False)
+            yield
+        finally:
+            if was_training:
+                self.train(True)
 
     def state_dict(self) -> StateDict:
         by_glob = {
             glob: {"kind": type(each).__name__, "groups": self._group_names(each), "state": each.state_dict()}
             for glob, each in self.by_glob.items()
         }
-        return {"by_glob": by_glob, "scaler": self.scaler and self.scaler.state_dict()}
+        return {"by_glob": by_glob, "scaler": self.scaler and self.scaler.state_dict(), "is_training": self.is_training}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Load the weights afterwards, since a change of mode may move them."""
+        self.train(state["is_training"])
         parameters = {name: parameter for parameter, name in self.names.items()}
         for glob, optimizer in self.by_glob.items():
             saved = state["by_glob"][glob]
-            optimizer.param_groups[:] = [{"params": [parameters[name] for name in group]} for group in saved["groups"]]
+            if saved["groups"] != self._group_names(optimizer):
+                optimizer.param_groups[:] = [{"params": [parameters[n] for n in group]} for group in saved["groups"]]
             optimizer.load_state_dict(saved["state"])
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
     def contrast(self, state: StateDict) -> tuple[dict[str, object], dict[str, object]]:
         """The facts of a saved state and of these optimizers, which must be equal for it to load."""
-        saved = state["by_glob"].values()
-        there = {name for each in saved for group in each["groups"] for name in group}
-        here = {name for optimizer in self for group in self._group_names(optimizer) for name in group}
+        saved = state["by_glob"]
+        there = {_placed(name, glob) for glob, each in saved.items() for group in each["groups"] for name in group}
+        here = {_placed(self.names[p], glob) for glob, optimizer in self.by_glob.items() for p in held_by(optimizer)}
         return (
-            {"optimizer": " and ".join(each["kind"] for each in saved), "optimized alone": sorted(there - here)},
+            {
+                "optimizer": " and ".join(each["kind"] for each in saved.values()),
+                "optimized alone": sorted(there - here),
+            },
             {"optimizer": self.name, "optimized alone": sorted(here - there)},
         )
 
     def check_unchanged(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        held = {parameter for optimizer in self for parameter in held_by(optimizer)}
+        held = set(held_by(*self))
         new = [name for name, p in parameters.items() if p.requires_grad and p not in self.names and p not in held]
         if new:
             raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
+        self.check_matched(parameters)
         if not any(parameter.requires_grad for parameter in held):
             raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
+
+    def check_matched(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        """A parameter that no glob matches was frozen at `compile`, and must stay so."""
+        if ALL in self.by_glob:
+            return
+        held = set(held_by(*self))
+        if loose := [name for name, p in parameters.items() if p.requires_grad and p not in held]:
+            raise ValueError(f"No optimizer's glob matches {abridged(loose)}, so they cannot train. Compile again.")
+
+    def check_gradients(self) -> None:
+        """Refuse gradients that an optimizer cannot take, before any other optimizer has made its update."""
+        for optimizer in self:
+            kind = type(optimizer)
+            for parameter in held_by(optimizer) if kind in (*_DENSE_ONLY, torch.optim.SparseAdam) else ():
+                if parameter.grad is not None and parameter.grad.is_sparse == (kind in _DENSE_ONLY):
+                    raise ValueError(
+                        f"{kind.__name__} cannot take the {'sparse' if parameter.grad.is_sparse else 'dense'} gradient "
+                        f"of {self.names[parameter]!r}. Give sparse embeddings an optimizer of their own, and no l1: "
+                        "{'embedding.*': 'sparseadam', '*': 'adam'}."
+                    )
 
     def _group_names(self, optimizer: Optimizer) -> list[list[str]]:
         return [[self.names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def build_optimizer(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object) -> Optimizer:
-    """Frozen parameters are included, so that they train once they are unfrozen."""
-    if not parameters:
-        raise ValueError("The module has no parameters to train.")
-    if isinstance(spec, str):
-        kinds = {
-            name.lower(): kind
-            for name, kind in vars(torch.optim).items()
-            if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-        }
-        one_of("An optimizer given by name", spec.lower(), sorted(kinds))
-        spec = kinds[spec.lower()]
-    if isinstance(spec, Optimizer):
-        optimizer = spec
-        if any(optimizer.state.values()):  # moves the state to where the parameters now are
-            optimizer.load_state_dict(optimizer.state_dict())
-    elif isinstance(spec, type) and _is_required(spec, "lr") and isinstance(lr, float):
-        optimizer = spec(list(parameters.values()), lr=lr)
-    else:
-        optimizer = spec(list(parameters.values())) if callable(spec) else spec
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            "optimizer must be a torch.optim name, class or instance, or a function from the parameters "
-            f"to an optimizer; got {optimizer!r:.80}."
-        )
-    if not set(held_by(optimizer)) <= set(parameters.values()):
-        raise ValueError(
-            "The optimizer holds parameters that are not this module's, so they would never train. "
-            "Build it on module.parameters(), or give it by name: compile('adam', ...)."
-        )
-    return optimizer
+def held_by(*optimizers: Optimizer) -> list[nn.Parameter]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def held_by(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _placed(name: str, glob: str) -> str:
+    return name if glob == ALL else f"{name} under {glob}"
 
 
 def reset_optimizer(optimizer: Optimizer) -> None:
@@ -144,8 +182,3 @@ def reset_optimizer(optimizer: Optimizer) -> None:
     for state in optimizer.state.values():  # Adagrad makes its state when it is built, not at a step
         state["step"].zero_()
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
-
-
-def _is_required(function: Any, name: str) -> bool:
-    parameter = inspect.signature(function).parameters.get(name)
-    return parameter is not None and parameter.default is inspect.Parameter.empty

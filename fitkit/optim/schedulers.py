@@ -1,7 +1,7 @@
 """A torch scheduler for the length of one fit."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from torch.optim import Optimizer, lr_scheduler
@@ -11,18 +11,32 @@ from fitkit._utils import private
 from fitkit._utils.checks import one_of
 from fitkit._utils.types import StateDict
 from fitkit.optim.settings import Settings
+from fitkit.optim.warmup import WarmupCosine, WarmupCosineLR
 
-SchedulerLike: TypeAlias = (
-    Literal["one_cycle"] | Callable[[Optimizer], LRScheduler | tuple[LRScheduler, Literal["step", "epoch"]]]
+OneScheduler: TypeAlias = (
+    Literal["one_cycle"]
+    | WarmupCosine
+    | Callable[[Optimizer], LRScheduler | tuple[LRScheduler, Literal["step", "epoch"]]]
 )
+SchedulerLike: TypeAlias = OneScheduler | Mapping[str, OneScheduler]
 _MAY_DIFFER_ON_RESUME = ("total_steps", "verbose")
-_PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_PER_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, WarmupCosineLR)
 # These compute their rates without calling a function of the user's.
 _SELF_CONTAINED = (
     *(lr_scheduler.OneCycleLR, lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ConstantLR),
     *(lr_scheduler.LinearLR, lr_scheduler.ExponentialLR, lr_scheduler.PolynomialLR, lr_scheduler.SequentialLR),
     *(lr_scheduler.CosineAnnealingLR, lr_scheduler.CosineAnnealingWarmRestarts, lr_scheduler.ChainedScheduler),
+    WarmupCosineLR,
 )
+
+
+def check_scheduler(spec: object) -> None:
+    for each in spec.values() if isinstance(spec, Mapping) else [spec]:
+        if not (each in (None, "one_cycle") or callable(each) or isinstance(each, WarmupCosine)):
+            raise (ValueError if isinstance(each, str) else TypeError)(
+                "scheduler must be 'one_cycle', fitkit.warmup_cosine(0.05) or a function of the optimizer, such as "
+                f"lambda optimizer: StepLR(optimizer, 10); got {each!r}."
+            )
 
 
 class Scheduler:
@@ -30,34 +44,40 @@ class Scheduler:
 
     Args:
         spec: As given to `compile`.
+        optimizer: The one whose rate it changes.
         settings: Those of the model. A scheduler needs its optimizer's parameter groups to stay as they are.
         updates: The length of the fit, if it is known.
         at_end: Takes the function that removes the scheduler's traces from the optimizer.
     """
 
     def __init__(
-        self, spec: SchedulerLike, settings: Settings, updates: int | None, at_end: Callable[[Callable[[], None]], None]
+        self,
+        spec: OneScheduler,
+        optimizer: Optimizer,
+        settings: Settings,
+        updates: int | None,
+        at_end: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._settings, self._optimizer = settings, settings.optimizers.first
+        self._settings, self._optimizer = settings, optimizer
         self._own_keys = {key for group in self._optimizer.param_groups for key in group}
         self._has_own_step = "step" in vars(self._optimizer)
-        self._own_reason = settings.fixed_groups_reason
         at_end(self._remove_traces)
         if "momentum" in settings.current():
             settings.override("momentum")  # building a cyclic scheduler already changes it
 
-        built = _one_cycle(self._optimizer, updates) if spec == "one_cycle" else spec(self._optimizer)
+        self.spans_fit = not callable(spec)
+        built = spec(optimizer) if callable(spec) else _spanning(spec, optimizer, updates)
         self.torch_scheduler: Any
         self.torch_scheduler, interval = built if isinstance(built, tuple) else (built, None)
         if getattr(self.torch_scheduler, "optimizer", None) is not self._optimizer:
             raise TypeError(f"scheduler must return a torch scheduler of the optimizer it is given, got {built!r}.")
         one_of("A scheduler's interval", interval, (None, "step", "epoch"))
         parts = [self.torch_scheduler, *private.inner_schedulers(self.torch_scheduler)]
-        self.is_per_step = interval == "step" or (not interval and any(isinstance(each, _PER_STEP) for each in parts))
+        self.is_per_step = interval == "step" or (not interval and any(map(_counts_updates, parts)))
         self.needs_loss = isinstance(self.torch_scheduler, lr_scheduler.ReduceLROnPlateau)
         self.cycles_momentum = any(getattr(part, "cycle_momentum", False) for part in parts)
         self.runs_user_code = _runs_user_code(self.torch_scheduler)
-        settings.fixed_groups_reason = "while a scheduler runs"
+        settings.has_scheduler = True
         private.mark_stepped(self._optimizer)
 
     def identity(self) -> dict[str, object]:
@@ -68,15 +88,27 @@ class Scheduler:
             if isinstance(value, int | float | str | Counter) and key[0] != "_" and key not in _MAY_DIFFER_ON_RESUME
         }
 
+    def step(self, updates: int, stretch: float) -> None:
+        """Go on after so many `updates`, in a fit that is `stretch` times as long as was expected."""
+        scheduler = self.torch_scheduler
+        if self.spans_fit and (stretch > 1 or updates > scheduler.total_steps):
+            scheduler.last_epoch = min(int(updates / stretch), scheduler.total_steps - 1) - 1
+        scheduler.step()
+
     def state_dict(self) -> StateDict:
-        return {"scheduler": self.torch_scheduler.state_dict()}
+        return self.torch_scheduler.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: StateDict) -> None:
-        scheduler, saved = self.torch_scheduler, state["scheduler"]
+        scheduler, saved = self.torch_scheduler, state
         if isinstance(scheduler, lr_scheduler.OneCycleLR) and saved["total_steps"] != scheduler.total_steps:
             # An extended fit carries on from the same step of a longer cycle.
             earlier = {"last_epoch": saved["last_epoch"] - 1}
             scheduler.load_state_dict({**saved, **private.cycle_length(scheduler), **earlier})
+            scheduler.step()
+        elif isinstance(scheduler, WarmupCosineLR):
+            scheduler.load_state_dict(
+                {**saved, "total_steps": scheduler.total_steps, "last_epoch": saved["last_epoch"] - 1}
+            )
             scheduler.step()
         else:
             scheduler.load_state_dict(saved)
@@ -87,14 +119,24 @@ class Scheduler:
                 del group[key]
         if not self._has_own_step:
             vars(self._optimizer).pop("step", None)
-        self._settings.fixed_groups_reason = self._own_reason
+        self._settings.has_scheduler = False
 
 
-def _one_cycle(optimizer: Optimizer, updates: int | None) -> LRScheduler:
+def _spanning(spec: str | WarmupCosine, optimizer: Optimizer, updates: int | None) -> LRScheduler:
     if updates is None:
-        raise ValueError("scheduler='one_cycle' must know the length of an epoch. Pass steps_per_epoch.")
+        raise ValueError(f"scheduler={spec!r} must know the length of an epoch. Pass steps_per_epoch.")
+    if isinstance(spec, WarmupCosine):
+        return WarmupCosineLR(optimizer, spec.share, updates)
     peaks = [group["lr"] for group in optimizer.param_groups]
     return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=updates, cycle_momentum=False)
+
+
+def _counts_updates(scheduler: object) -> bool:
+    """Hugging Face's schedules are a LambdaLR of one of its functions, and count updates."""
+    functions = (getattr(each, "func", each) for each in getattr(scheduler, "lr_lambdas", ()))
+    return isinstance(scheduler, _PER_STEP) or any(
+        str(each.__module__).startswith("transformers") for each in functions
+    )
 
 
 def _runs_user_code(scheduler: object) -> bool:

@@ -12,136 +12,18 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Rprop
 
 from fitkit._utils import private
 from fitkit._utils.checks import number
-from fitkit._utils.names import select
+from fitkit._utils.names import matches, select
 from fitkit._utils.types import StateDict
 from fitkit.objectives.objective import Objective
-from fitkit.optim.optimizers import Optimizers
-from fitkit.optim.weight_rules import weights_of
+from fitkit.optim.optimizers import Optimizers, held_by
+from fitkit.optim.places import DropoutRate, GroupOption, LabelSmoothing, Setting, Values, WeightRule
 
-Values = dict[str, float]
 SettingValue: TypeAlias = float | Mapping[str, float]  # one number, or numbers by name glob
 HAS_DROPOUT = (private.Dropout, nn.MultiheadAttention, nn.RNNBase)
-
-
-class Setting:
-    """Where one setting's values live. `read` gives nothing where the model has no place for it."""
-
-    below = math.inf
-    keeps_ratios = True
-    refusal = ""
-
-    def read(self, settings: "Settings") -> Values:
-        raise NotImplementedError
-
-    def write(self, settings: "Settings", values: Values) -> None:
-        raise NotImplementedError
-
-    def largest(self, settings: "Settings") -> float | None:
-        return max(self.read(settings).values(), default=None)
-
-
-class GroupOption(Setting):
-    """An entry of the optimizer's parameter groups."""
-
-    def __init__(self, key: str, below: float = math.inf) -> None:
-        self.key, self.below = key, below
-        self.refusal = "{optimizer} has no such option"
-
-    def read(self, settings: "Settings") -> Values:
-        groups = [(group, self._get(group)) for group in settings.optimizers.groups]
-        return {
-            settings.optimizers.names[p]: value for group, value in groups if value is not None for p in group["params"]
-        }
-
-    def largest(self, settings: "Settings") -> float | None:
-        values = [value for group in settings.optimizers.groups if (value := self._get(group)) is not None]
-        return max(values) if values else None
-
-    def write(self, settings: "Settings", values: Values) -> None:
-        for optimizer in settings.optimizers:
-            self._write_groups(optimizer, settings, values)
-
-    def _write_groups(self, optimizer: Optimizer, settings: "Settings", values: Values) -> None:
-        groups = []
-        for group in optimizer.param_groups:
-            places: dict[float | None, list[int]] = {}
-            for index, parameter in enumerate(group["params"]):
-                places.setdefault(values.get(settings.optimizers.names[parameter]), []).append(index)
-            for value, indexes in places.items() if places else [(None, [])]:
-                groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
-        if len(groups) > len(optimizer.param_groups) and settings.fixed_groups_reason:
-            raise ValueError(f"{self.key} cannot differ within a parameter group {settings.fixed_groups_reason}.")
-        optimizer.param_groups[:] = [group for group, _ in groups]
-        for group, value in groups:
-            if value is None or value == self._get(group):
-                continue
-            if self._is_beta(group):
-                group["betas"] = (value, *group["betas"][1:])
-            else:
-                group[self.key] = value
-
-    def _is_beta(self, group: dict[str, Any]) -> bool:
-        return self.key == "momentum" and "momentum" not in group and "betas" in group
-
-    def _get(self, group: dict[str, Any]) -> float | None:
-        value = group["betas"][0] if self._is_beta(group) else group.get(self.key)
-        return None if value is None else float(value)
-
-
-class DropoutRate(Setting):
-    """The rate of each dropout layer, attention layer and stacked recurrent layer."""
-
-    below = 1.0
-    keeps_ratios = False
-    refusal = "the module has no dropout layer, attention layer or stacked recurrent layer. Add nn.Dropout(0.0)"
-
-    def read(self, settings: "Settings") -> Values:
-        return {name: float(getattr(layer, key)) for name, (layer, key) in settings.dropouts.items()}
-
-    def write(self, settings: "Settings", values: Values) -> None:
-        for name, value in values.items():
-            setattr(*settings.dropouts[name], value)
-
-
-class WeightRule(Setting):
-    """A number that the training step applies to each weight with two or more dimensions."""
-
-    refusal = "the module has no weights with two or more dimensions"
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-
-    def read(self, settings: "Settings") -> Values:
-        in_force = settings.rules.get(self.key, {})
-        return {name: in_force.get(name, 0.0) for name in weights_of(settings.module)}
-
-    def largest(self, settings: "Settings") -> float | None:
-        return max(settings.rules.get(self.key, {}).values(), default=0.0)
-
-    def write(self, settings: "Settings", values: Values) -> None:
-        in_force = {name: value for name, value in values.items() if value}
-        if in_force != settings.rules.get(self.key, {}):
-            settings.rules[self.key] = in_force
-
-
-class LabelSmoothing(Setting):
-    """The share of each target that the training loss spreads over all classes."""
-
-    below = 1.0
-    refusal = "it needs the loss 'cross_entropy', 'nll', 'bce' or 'bce_with_logits', not {loss}"
-
-    def read(self, settings: "Settings") -> Values:
-        losses = settings.objective.heads.losses.items()
-        return {name or "loss": loss.smoothing for name, loss in losses if loss.can_smooth}
-
-    def write(self, settings: "Settings", values: Values) -> None:
-        for name, loss in settings.objective.heads.losses.items():
-            if loss.can_smooth:
-                loss.smoothing = values[name or "loss"]
 
 
 TABLE: dict[str, Setting] = {
@@ -185,17 +67,42 @@ class Settings:
         self.dropouts = _dropouts(module)
         self.rules: dict[str, Values] = {}
         self.exempt = _exempt(module, no_decay)
-        self.fixed_groups_reason = "of LBFGS" if "LBFGS" in optimizers.name else ""
+        self.has_scheduler = False
         self._ratios: dict[str, Values] = {}
         self._before_fit: dict[str, Values] = {}
+        self._globs: dict[str, list[str]] = {}  # by which each setting was last given
+        self._labels: dict[str, dict[str, str]] = {}
 
     def current(self) -> Values:
         """Each setting that applies, by its largest value."""
         return {name: value for name, setting in TABLE.items() if (value := setting.largest(self)) is not None}
 
-    def set(self, changes: Mapping[str, Any]) -> None:
-        """Change settings for good: all of them, or none if one is refused."""
-        planned = {name: self._plan(name, value) for name, value in changes.items()}
+    def logged(self) -> Values:
+        """Those, and the value of each parameter group where they differ."""
+        return self.current() | self.of_groups()
+
+    def of_groups(self) -> Values:
+        """The options that differ between parameter groups, apart from `no_decay`, under names like `lr/head.*`."""
+        if len(self.optimizers.groups) == 1:
+            return {}
+        found: Values = {}
+        for name in (name for name, setting in TABLE.items() if isinstance(setting, GroupOption)):
+            values = TABLE[name].read(self)
+            values = {p: v for p, v in values.items() if p not in self.exempt} if name == "weight_decay" else values
+            labels = self._labels.get(name) or dict.fromkeys(values, "")
+            if len({(labels.get(p), value) for p, value in values.items()}) > len(set(labels.values())):
+                labels = self._labels[name] = self._label_groups(name, values)
+            found |= {f"{name}/{labels[place]}": value for place, value in values.items() if labels.get(place)}
+        return found
+
+    def is_overridden(self, name: str) -> bool:
+        return name in self._before_fit
+
+    def set(self, changes: Mapping[str, Any], is_first: bool = False) -> None:
+        """Change settings for good: all of them, or none if one is refused. `is_first` marks those of `compile`."""
+        planned = {name: self._plan(name, value, is_first) for name, value in changes.items()}
+        if "lr" in planned and planned["lr"] != self._read("lr"):
+            self._check_rate_counts(has_stepped_only=True)
         for name, values in planned.items():
             TABLE[name].write(self, values)
             if name in self._before_fit:
@@ -210,6 +117,8 @@ class Settings:
 
     def override(self, name: str) -> "Override":
         """Note the present values of a setting, to which `end_overrides` returns it."""
+        if name == "lr":
+            self._check_rate_counts(has_stepped_only=False)
         self._before_fit.setdefault(name, self._read(name))
         return Override(name, self._set_for_now)
 
@@ -256,26 +165,52 @@ class Settings:
             raise ValueError(f"{name} cannot be set: {reason}.")
         return values
 
-    def _plan(self, name: str, value: Any) -> Values:
+    def _check_rate_counts(self, has_stepped_only: bool) -> None:
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, Rprop) and (optimizer.state or not has_stepped_only):
+                raise ValueError("Rprop reads lr only at its first step, so a later change would have no effect.")
+
+    def _label_groups(self, name: str, values: Values) -> dict[str, str]:
+        """For each parameter, the glob of this setting or of its optimizer, or else its group's name or number."""
+        labels: dict[str, str] = {}
+        for glob, optimizer in self.optimizers.by_glob.items():
+            own = glob if len(self.optimizers.by_glob) > 1 else ""
+            groups = [[self.optimizers.names[p] for p in group["params"]] for group in optimizer.param_groups]
+            places = [place for group in groups for place in group if place in values]
+            globs = self._globs.get(name, ()) if len({values[place] for place in places}) > 1 or not own else ()
+            chosen = {place: next((each for each in globs if matches(place, each)), "") for place in places}
+            if len({(chosen[place], values[place]) for place in places}) > len(set(chosen.values())):
+                titles = [str(group.get("name", number)) for number, group in enumerate(optimizer.param_groups)]
+                chosen = {p: title for title, group in zip(titles, groups, strict=True) for p in group if p in values}
+            labels |= {place: "/".join(filter(None, (own, title))) or "*" for place, title in chosen.items()}
+        return labels
+
+    def _plan(self, name: str, value: Any, is_first: bool = False) -> Values:
         values = self._read(name)
         if isinstance(value, Mapping):
             self._ratios.pop(name, None)
             for pattern in reversed(list(value)):  # so that the first match wins
                 values |= dict.fromkeys(select(name, pattern, values), check_value(name, value[pattern]))
+            self._globs[name] = list(value)
         else:
             value = check_value(name, value)
             # Ratios are remembered, so that they survive a stretch at zero.
             if TABLE[name].keeps_ratios and 0 < (largest := max(values.values())) < math.inf:
                 self._ratios[name] = {place: each / largest for place, each in values.items()}
+                if isinstance(TABLE[name], GroupOption) and name not in self._globs:
+                    self._part_optimizers(name, values, is_first)
             values = {place: value * self._ratios.get(name, {}).get(place, 1.0) for place in values}
         if name == "weight_decay":
             values |= dict.fromkeys(self.exempt & values.keys(), 0.0)
         return values
 
-
-def _part_of(group: dict[str, Any], indexes: list[int]) -> dict[str, Any]:
-    listed = {key: [group[key][index] for index in indexes] for key in ("params", "param_names") if key in group}
-    return group | listed
+    def _part_optimizers(self, name: str, values: Values, is_first: bool) -> None:
+        """Two optimizers' defaults are no ratio that the user chose, so each gets the whole of `compile`'s value."""
+        for optimizer in self.optimizers:
+            own = {place: values[place] for p in held_by(optimizer) if (place := self.optimizers.names[p]) in values}
+            largest = max(own.values(), default=0)
+            if is_first or not largest:
+                self._ratios[name] |= {place: each / largest if largest else 1.0 for place, each in own.items()}
 
 
 def _dropouts(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:

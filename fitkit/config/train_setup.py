@@ -10,15 +10,15 @@ from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
 from fitkit._utils.layers import half_precision_dtypes
-from fitkit._utils.names import described_options
 from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import Batch
-from fitkit.data.dist import DistContext
+from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.objectives.forward import Result, call
 from fitkit.objectives.hugging_face import predictions_in
 from fitkit.objectives.objective import Objective
+from fitkit.optim.closures import NEEDS_CLOSURE
 from fitkit.optim.optimizers import Optimizers
-from fitkit.optim.schedulers import SchedulerLike
+from fitkit.optim.schedulers import SchedulerLike, check_scheduler
 from fitkit.optim.settings import Settings, SettingValue, check_name
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,24 +36,27 @@ class TrainOptions:
     torch_compile: bool = False
     fast: bool = True
     prepare: Callable[[Any], object] | None = None
+    has_own_step: bool = False
 
     def __post_init__(self) -> None:
         if self.prepare is not None and not callable(self.prepare):
             raise TypeError(f"prepare must be a function from a loader's batch to (x, y), got {self.prepare!r}.")
         if self.augment is not None and not callable(self.augment):
             raise TypeError(f"augment must be a function from a Batch to a Batch, got {self.augment!r}.")
-        if not (self.scheduler in (None, "one_cycle") or callable(self.scheduler)):
-            raise (ValueError if isinstance(self.scheduler, str) else TypeError)(
-                "scheduler must be 'one_cycle' or a function of the optimizer, such as "
-                f"lambda optimizer: StepLR(optimizer, 10); got {self.scheduler!r}."
-            )
+        check_scheduler(self.scheduler)
         if self.clip_grad_norm is not None:
             self.clip_grad_norm = number("clip_grad_norm", self.clip_grad_norm, positive=True)
         self.accumulate = whole_number("accumulate", self.accumulate)
         one_of("precision", self.precision, _PRECISIONS)
+        if self.has_own_step and (self.accumulate > 1 or self.torch_compile):
+            raise ValueError(
+                "train_step makes whole updates in its own code, so it cannot be combined with accumulate or "
+                "torch_compile. Override compute_loss instead, or compile the module yourself."
+            )
 
-    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
-        return torch.autocast(device.type, _PRECISIONS[self.precision]) if self.precision else nullcontext()
+    def autocast(self, device: torch.device, cache: bool | None = None) -> AbstractContextManager[object]:
+        dtype = _PRECISIONS[self.precision]
+        return torch.autocast(device.type, dtype, cache_enabled=cache) if dtype else nullcontext()
 
     def forward(self, module: nn.Module, device: torch.device, x: Any) -> Any:
         with self.autocast(device):
@@ -70,14 +73,10 @@ class TrainSetup:
     optimizers: Optimizers
     settings: Settings
     options: TrainOptions
+    held: set[str]  # the layers that `freeze` keeps in eval mode
 
     def __post_init__(self) -> None:
-        options, optimizers = self.options, self.optimizers
-        if optimizers.needs_closure and (options.accumulate > 1 or options.clip_grad_norm or optimizers.scaler):
-            raise ValueError(
-                f"{self.optimizers.name} evaluates the loss several times in a step, so it cannot "
-                "be combined with accumulate, clip_grad_norm or precision='fp16'."
-            )
+        self._check_closures(SINGLE_PROCESS)
         self.first_settings: dict[str, object] = {}
         self.epochs_trained = 0
 
@@ -85,13 +84,14 @@ class TrainSetup:
         """Apply the settings given to `compile`."""
         for name in settings:
             check_name(name)
-        self.settings.set({name: value for name, value in settings.items() if value is not None})
+        self.settings.set({name: value for name, value in settings.items() if value is not None}, is_first=True)
         self.settings.apply_exemption()
         self.note_settings()
 
     def note_settings(self) -> None:
         """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
-        self.first_settings = {**described_options(self.optimizers.first.defaults), **self.objective.loss_options()}
+        self.settings.of_groups()  # names the groups while their values still differ
+        self.first_settings = {**self.optimizers.defaults, **self.objective.loss_options()}
         for name, values in self.settings.state_dict()["values"].items():
             distinct = set(values.values())
             self.first_settings[name] = values if len(distinct) > 1 else max(distinct, default=None)
@@ -108,8 +108,13 @@ class TrainSetup:
                 f"precision={self.options.precision!r} computes in 16 bits but needs float32 weights. The trainable "
                 f"ones are {halves[0]}, in which small steps round away. Call net.float() before compile."
             )
-        if dist.size > 1 and self.optimizers.needs_closure:
-            raise ValueError(f"{self.optimizers.name} cannot train on several processes.")
+        self._check_closures(dist)
+
+    def allows_closure(self, dist: DistContext) -> bool:
+        """Whether one more forward and backward pass gives the whole gradient of an update."""
+        options = self.options
+        is_plain = not (options.has_own_step or options.clip_grad_norm or self.optimizers.scaler)
+        return is_plain and options.accumulate == dist.size == len(self.optimizers.by_glob) == 1
 
     def state_dict(self) -> StateDict:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
@@ -119,6 +124,11 @@ class TrainSetup:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.epochs_trained = state["epochs_trained"]
+
+    def _check_closures(self, dist: DistContext) -> None:
+        for closures in self.optimizers.closures:
+            if closures.is_required and not self.allows_closure(dist):
+                raise ValueError(NEEDS_CLOSURE.format(name=type(closures.optimizer).__name__))
 
     def _parts(self) -> dict[str, Stateful]:
         return {"optimizers": self.optimizers, "settings": self.settings, "objective": self.objective}

@@ -7,11 +7,11 @@ from fitkit._utils.layers import describe_layer
 from fitkit._utils.output_files import OutputFiles
 from fitkit._utils.snapshot import restore_snapshot, tensors_of
 from fitkit._utils.types import PathLike, StateDict, Stateful
+from fitkit.config.fit_config import FitConfig
+from fitkit.config.train_setup import TrainSetup
 from fitkit.data.fit_data import FitData
-from fitkit.engine.config import FitConfig
-from fitkit.engine.saved_model import check_model_state, load_model_state, model_state
-from fitkit.engine.setup import TrainSetup
 from fitkit.objectives.class_weights import ClassWeights
+from fitkit.saving.saved_model import check_model_state, load_model_state, model_state
 
 
 class FitSerializer:

@@ -4,7 +4,7 @@ from torch import nn
 
 from fitkit._utils.files import check_same
 from fitkit._utils.types import PathLike, StateDict
-from fitkit.engine.setup import TrainSetup
+from fitkit.config.train_setup import TrainSetup
 from fitkit.objectives.heads import Heads
 
 
@@ -33,7 +33,7 @@ def check_model_state(path: PathLike, state: StateDict, module: nn.Module, setup
 
 
 def load_model_state(state: StateDict, module: nn.Module, setup: TrainSetup | None) -> None:
-    module.load_state_dict(state["weights"])
     if setup and state["training"]:
         setup.load_state_dict(state["training"])
         setup.objective.heads.load_state_dict(state["outputs"])
+    module.load_state_dict(state["weights"])

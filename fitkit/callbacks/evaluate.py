@@ -1,0 +1,45 @@
+"""Validating on further data sets."""
+
+from collections.abc import Callable
+
+from fitkit.data.forms import Data, check_repeatable
+from fitkit.engine.callback import Callback, Logs, Priority, read_only
+
+
+class Evaluate(Callback):
+    """Score further data sets in each epoch that validates. `Evaluate(shifted=data)` logs `shifted_loss` and so on.
+
+    Args:
+        **named_data: Each in any form that `val` takes, and read as `val` is.
+
+    Example:
+        ```python
+        model.fit((X, y), 0.2, epochs=5, callbacks=[fitkit.Evaluate(shifted=(X + 0.5, y))])["shifted_accuracy"]
+        ```
+    """
+
+    priority: float = Priority.SETTINGS
+
+    def __init__(self, **named_data: Data) -> None:
+        if not named_data:
+            raise TypeError("Evaluate takes data sets as keywords, such as Evaluate(test=(X_test, y_test)).")
+        for name, data in named_data.items():
+            if name == "train_eval" or f"{name}_".startswith("val_"):
+                raise ValueError(f"The fit logs its own passes under {name!r}. Give this data another name.")
+            check_repeatable(name, data)
+        self.named_data = named_data
+        self._passes: dict[str, Callable[[], dict[str, float]]] = {}
+
+    def on_setup(self) -> None:
+        fit = self.model.fit_state
+        for other in fit.callbacks.values():
+            if isinstance(other, Evaluate) and other is not self and other.named_data.keys() & self.named_data.keys():
+                raise ValueError("Two Evaluate callbacks would log under one name. Rename one data set.")
+        self._passes = {name: fit.evaluator(data) for name, data in self.named_data.items()}
+        fit.add_finalizer(self._passes.clear)
+
+    @read_only
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self.model.fit_state.validates(epoch):
+            for prefix, evaluate in self._passes.items():
+                logs.update({f"{prefix}_{name}": value for name, value in evaluate().items()})

@@ -1,0 +1,1 @@
+"""What `compile` and `fit` were told, checked."""

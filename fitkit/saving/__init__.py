@@ -1,0 +1,1 @@
+"""Saved models and checkpoints: what they hold, and the checks before they load."""
