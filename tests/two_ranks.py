@@ -3,6 +3,7 @@
 import os
 
 import torch
+from recipes import IDS, THREE, Tagged, gan
 from sklearn import metrics as sk
 from support import Echo, Interrupt, Script, batches, classes, fit, model, network, weights, with_forward
 from torch import nn
@@ -19,8 +20,15 @@ RANK = int(os.environ.get("RANK", "0"))
 
 
 def outcome(train, val=DATA, callbacks=(), fit_options=None, **options):
-    fitted = model(optimizer="sgd", **{"lr": 0.1, "momentum": 0.9, "metrics": ["accuracy", "auroc"], **options})
+    fitted = model(**{"optimizer": "sgd", "lr": 0.1, "momentum": 0.9, "metrics": ["accuracy", "auroc"], **options})
     history = fit(fitted, train, val, 3, callbacks, **{"batch_size": 10, **(fit_options or {})})
+    return {"weights": weights(fitted), "history": history.history}
+
+
+def with_own_step():
+    fitted = gan(clip_grad_norm=0.3, l1=0.01, scheduler=fitkit.warmup_cosine(0.2))
+    fitted.module["critic"][0].bias.data += RANK  # all start from the weights of rank 0
+    history = fit(fitted, (X, X + 1), DATA, 3, batch_size=13)
     return {"weights": weights(fitted), "history": history.history}
 
 
@@ -42,6 +50,11 @@ def same_as_alone():
             metrics={0: [sk.accuracy_score, lambda output, target: output.std()], 1: ["iou"]},
             accumulate=2,
         ),
+        "three optimizers": outcome(
+            (IDS, y[:24]), (IDS, y[:24]), net=Tagged(), optimizer=THREE, lr=0.01, clip_grad_norm=0.1, accumulate=2
+        ),
+        "own step": with_own_step(),
+        "further set": outcome(DATA, callbacks=[fitkit.Evaluate(half=(X[:21], y[:21])), fitkit.TimeLimit(0)]),
         "rows": outcome([{"input": x, "labels": label} for x, label in ROWS], 0.25),
         "list": outcome(batches(X, y, size=10)),
         "stopped": outcome(DATA, callbacks=[Script([1, 2, 3]), fitkit.EarlyStopping(patience=1)]),
