@@ -24,6 +24,7 @@ nav:
   - losses.md
   - metrics.md
   - callbacks.md
+  - recipes.md
   - regularization.md
   - history.md
   - checkpoints.md

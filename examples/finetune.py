@@ -9,7 +9,6 @@ import itertools
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 import fitkit
@@ -41,22 +40,19 @@ classes = sorted({row["label"] for row in rows})
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 items = [{**tokenizer(row["text"], truncation=True), "labels": classes.index(row["label"])} for row in rows]
 groups = None if options.data else [row["group"] for row in rows]
-(train_items, _), (val_items, _) = fitkit.split((items, [item["labels"] for item in items]), 0.25, groups=groups)
-pad = DataCollatorWithPadding(tokenizer)
-train = DataLoader(train_items, batch_size=16, shuffle=True, collate_fn=pad)
-val = DataLoader(val_items, batch_size=64, collate_fn=pad)
+train, val = fitkit.split(items, 0.25, groups=groups)
+batching = {"batch_size": 16, "collate_fn": DataCollatorWithPadding(tokenizer)}
 
 torch.manual_seed(0)
 net = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(classes))
-model = fitkit.Model(net).compile("adamw", lr=1e-3, no_decay=("bias", "norm"), metrics=["accuracy"])
+model = fitkit.Model(net).freeze(net.base_model_prefix)
+warm_up = fitkit.warmup_cosine(0.1)
+model.compile("adamw", lr=1e-3, no_decay=("bias", "norm"), scheduler=warm_up, metrics=["accuracy"])
+head_only = model.fit(train, val, epochs=2, **batching)
 
-net.base_model.requires_grad_(False)
-head_only = model.fit(train, val, epochs=2)
-
-net.base_model.requires_grad_(True)
-model.set(lr=3e-5)
-whole = model.fit(train, val, epochs=10, callbacks=[fitkit.EarlyStopping(patience=2, min_delta=0.01)])
+model.unfreeze().set(lr=5e-5)
+whole = model.fit(train, val, epochs=4, callbacks=[fitkit.EarlyStopping(patience=2, min_delta=0.01)], **batching)
 
 (head_only + whole).plot(path=options.out / "finetune.png")
-print(f"Validation accuracy: {model.evaluate(val)['accuracy']:.1%}")
+print(f"Validation accuracy: {model.evaluate(val, **batching)['accuracy']:.1%}")
 print(f"Plot: {options.out / 'finetune.png'}")

@@ -11,6 +11,7 @@ from pathlib import Path
 import images
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import load_digits
 from support import ROOT
 
@@ -64,6 +65,12 @@ def test_mnist(digits, capsys, monkeypatch):
 
 def test_fashion_mnist(digits, capsys, monkeypatch):
     assert accuracies(run("fashion_mnist", capsys, monkeypatch, "--data", digits)[1])[0] > 85
+
+
+def test_gan(digits, capsys, monkeypatch):
+    variables, _ = run("gan", capsys, monkeypatch, "--data", digits, "--epochs", "12")
+    means = variables["samples"].mean(0), variables["digits"].flatten(1).mean(0)
+    assert torch.corrcoef(torch.stack(means))[0, 1] > 0.7
 
 
 def test_finetune(capsys, monkeypatch):
