@@ -404,6 +404,8 @@ class Model:
             loaded, report = load_what_fits(path, state["weights"], self.module)
             if state["feature_names"] and next(iter(self.module.state_dict())) in loaded:  # the first layer reads them
                 self._feature_names = {name: known for name, known in state["feature_names"].items() if name[0] == "x"}
+            if self._setup:
+                self._setup.optimizers.forget_weights()
             if is_first_rank():
                 print(printable(report))
             return self

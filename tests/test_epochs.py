@@ -27,6 +27,13 @@ def test_a_dataset_is_told_each_epoch(form):
     assert data.epochs == [1, 2, 3]
 
 
+def test_set_epoch_counts_on_across_fits_and_a_callback_has_the_last_word():
+    data, fitted = Told(X, y), model()
+    fit(fitted, data)
+    fit(fitted, data, None, 2, [fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: data.set_epoch(-epoch))])
+    assert data.epochs == [1, 2, -1, 3, -2]
+
+
 @pytest.mark.parametrize("in_batch_sampler", [False, True])
 def test_a_sampler_gets_a_new_order_in_each_epoch_also_on_a_resume(in_batch_sampler):
     def orders(*callbacks):
@@ -111,13 +118,14 @@ def test_a_further_set_can_be_watched_without_val():
     ("named", "message"),
     [
         ({"val": DATA}, "another name"),
+        ({"balanced": DATA}, "a metric's name"),
         ({"test": iter([DATA])}, "more than once"),
         ({"test": (X, y + 1)}, "label 3"),
         ({"test": (X[:, :4], y)}, r"\(4,\)"),
     ],
 )
 def test_a_further_set_is_checked_before_training(named, message):
-    fitted = model()
+    fitted = model(metrics=["accuracy", "balanced_accuracy"])
     with pytest.raises(ValueError, match=message):
         fit(fitted, DATA, callbacks=[fitkit.Evaluate(**named)])
     assert_same_weights(fitted, network(), exactly=True)
@@ -144,3 +152,17 @@ def test_a_run_in_slices_of_time_equals_the_unbroken_one(accumulate):
     assert [reason for reason, *_ in slices] == ["time_limit"] * (len(slices) - 1) + ["completed"]
     torch.testing.assert_close(slices[-1][1:], train()[1:], rtol=0, atol=0)
     assert pd.read_csv("log.csv").loss.tolist() == pytest.approx(slices[-1][2]["loss"])
+
+
+@pytest.mark.parametrize("batch_size", [8, 24])
+def test_every_slice_validates_and_the_best_file_is_that_of_the_unbroken_run(batch_size):
+    def train(name, *callbacks):
+        callbacks = [fitkit.SaveBest(name), *callbacks]
+        return fit(model(lr=0.3), DATA, (X, y.flip(0)), 4, callbacks, batch_size=batch_size, val_every=2, seed=0)
+
+    expected = train("whole.pt")
+    for _ in range(20):
+        history = train("best.pt", fitkit.TimeLimit(0), fitkit.Checkpoint("run.pt", resume=True))
+        assert history["val_loss"][-1] is not None
+    assert history.history == expected.history
+    assert_same_weights(torch.load("best.pt"), torch.load("whole.pt"), exactly=True)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recipes import IDS, THREE, Tagged, X, y
 from support import Interrupt, assert_same_weights, batches, by_hand, fit, model, network, weights, with_forward
-from torch import optim
+from torch import nn, optim
 from torch.nn import functional as F
 
 import fitkit
@@ -369,3 +369,34 @@ def test_fp16_with_gradients_that_are_never_finite_is_an_error(epochs):
         fit(fitted, DATA, epochs=epochs)
     assert fitted.history.stop_reason == "diverged" and len(fitted.history.epoch) < 20
     assert_same_weights(net, before, exactly=True)
+
+
+def test_the_rate_of_compile_is_the_one_that_an_optimizer_is_built_with():
+    net, fitted = network(), model(optimizer=pytorch_optimizer.AdaBound, lr=1e-5)
+    fit(fitted, DATA, epochs=20)
+    by_hand(net, pytorch_optimizer.AdaBound(net.parameters(), lr=1e-5), DATA, 20)
+    assert_same_weights(fitted, net)
+    floored = lambda o: transformers.get_polynomial_decay_schedule_with_warmup(o, 0, 3, lr_end=0.002)  # noqa: E731
+    assert fit(model(scheduler=floored).set(lr=0.01), DATA, epochs=2)["lr"] == pytest.approx([0.01, 0.002])
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("make", [WITH_CLOSURES["Lookahead"], SCHEDULE_FREE["AdamW"]])
+def test_an_optimizers_own_copy_of_the_weights_follows_a_load_and_a_reset(make, strict):
+    other = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 3))
+    torch.save(other.state_dict(), "other.pt")
+    fitted = model(optimizer=make)
+    fit(fitted, DATA)
+    fitted.load("other.pt", strict=strict).set(lr=1e-9)
+    fit(fitted, DATA, None, 6, [fitkit.Schedule(lr={3: 2e-9}, reset_optimizer=True)])
+    assert_same_weights(fitted, other)
+
+
+def test_epochs_that_a_resume_adds_must_make_an_update_too():
+    def train(epochs):
+        fitted = model(scheduler=lambda optimizer: transformers.get_linear_schedule_with_warmup(optimizer, 1, 6))
+        fit(fitted, DATA, None, epochs, [fitkit.Checkpoint("run.pt", resume=True)])
+
+    train(2), train(2)
+    with pytest.raises(ValueError, match="No update was made"):
+        train(4)

@@ -52,14 +52,14 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
         "modes": {"training": old["modes"], "held": []},
         "step": {"masks": masks, "updates": step["updates"], "plain_steps_left": 0},
         "callbacks": old["callbacks"],
-        "updates": {"has_updated": step["updates"] > 0},
+        "updates": {"has_updated": step["updates"] > 0, "epochs": None},
         "holdout": {"are_classes": True, "is_version_1": True},  # it took any repeated whole numbers for classes
     }
     ranks = [
         {
             "logs": {"of_epoch": rank.get("logs", {}), "of_batches": rank.get("batch_logs", {})},
             "metrics": _metrics_1_to_2(rank.get("tally", {"room": 0})),
-            "batches": rank["feed"],
+            "batches": rank["feed"] | {"earlier_epochs": 0},
             "rng": rank["generators"],
         }
         for rank in old["ranks"]

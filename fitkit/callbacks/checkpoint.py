@@ -39,14 +39,13 @@ class Checkpoint(Callback):
         self.path, self.resume, self.overwrite = Path(path), resume, overwrite
         self.every = whole_number("every", every)
         self.every_steps = None if every_steps is None else whole_number("every_steps", every_steps)
-        self._replaces_stale_file = self._is_placeholder = self._is_cut_short = False
+        self._replaces_stale_file = self._is_placeholder = False
 
     def on_setup(self) -> None:
         fit = self.model.fit_state
         fit.claim_file(self.path, type(self).__name__, self.overwrite or self.resume)
         exists = fit.dist.on_first_rank(self.path.exists)
         self._replaces_stale_file, self._is_placeholder = exists and not self.resume, False
-        self._is_cut_short = False
         if exists and self.resume:
             fit.resume(fit.dist.on_first_rank(lambda: files.read_tensors(self.path, "checkpoint")), self.path)
         fit.add_finalizer(self._remove_placeholder)
@@ -64,14 +63,14 @@ class Checkpoint(Callback):
     @read_only
     def on_optimizer_step(self, step: int) -> None:
         # An overwritten run's file goes at the first sound update, or a later resume would take it for ours.
-        self._is_cut_short = self.model.fit_state.stop_reason == "time_limit"
-        is_due = self._replaces_stale_file or self._is_cut_short or (self.every_steps and step % self.every_steps == 0)
+        is_last = self.model.fit_state.stop_reason == "time_limit"
+        is_due = self._replaces_stale_file or is_last or (self.every_steps and step % self.every_steps == 0)
         if is_due and self.model.fit_state.has_finite_weights():  # never over a sound one
             self._save()
 
     @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._is_cut_short:
+        if self.model.fit_state.is_cut_short:
             return  # a resume must go on from the last step, and not skip the rest of this epoch
         if epoch % self.every == 0 or epoch == self.model.fit_state.epochs or self.model.stop_training:
             self._save()

@@ -35,6 +35,9 @@ class Evaluate(Callback):
         for other in fit.callbacks.values():
             if isinstance(other, Evaluate) and other is not self and other.named_data.keys() & self.named_data.keys():
                 raise ValueError("Two Evaluate callbacks would log under one name. Rename one data set.")
+        names = (f"{prefix}_{name}" for prefix in self.named_data for name in ("loss", *fit.metrics))
+        if taken := [name for name in names if name in fit.metrics]:
+            raise ValueError(f"Evaluate would log {taken[0]!r}, which is a metric's name. Give the data another name.")
         self._passes = {name: fit.evaluator(data) for name, data in self.named_data.items()}
         fit.add_finalizer(self._passes.clear)
 

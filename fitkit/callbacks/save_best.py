@@ -38,7 +38,11 @@ class SaveBest(Monitor):
 
     @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and self.model.fit_state.dist.rank == 0:
+        fit = self.model.fit_state
+        # A resume trains the rest of an epoch that was cut short, and would not know of this file.
+        if fit.is_cut_short and fit.is_saved and self.standing.best_epoch:
+            return
+        if self.judge(epoch, logs) and self.standing.best_epoch == epoch and fit.dist.rank == 0:
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
             weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from fitkit._utils.checks import number, whole_number
 from fitkit.engine.callback import Callback, Logs, Priority
-from fitkit.optim.optimizers import reset_optimizer
+from fitkit.optim.resetting import reset_optimizer
 from fitkit.optim.settings import Override, check_name, check_value
 
 

@@ -33,13 +33,17 @@ class TimeLimit(Callback):
     @read_only
     def on_optimizer_step(self, step: int) -> None:
         fit = self.model.fit_state
-        if fit.batch != fit.batches_per_epoch:  # otherwise the epoch is about to end anyway
+        if fit.batch != fit.batches_per_epoch or not self._may_end(fit.epoch):  # or else it is about to validate anyway
             self._stop_if_late()
 
     @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if epoch < self.model.fit_state.epochs:
+        if epoch < self.model.fit_state.epochs and self._may_end(epoch):
             self._stop_if_late()
+
+    def _may_end(self, epoch: int) -> bool:
+        fit = self.model.fit_state
+        return epoch == fit.epochs or fit.val_data is None or fit.validates(epoch)
 
     def _stop_if_late(self) -> None:
         fit = self.model.fit_state

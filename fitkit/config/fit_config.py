@@ -38,6 +38,3 @@ class FitConfig:
             check_repeatable("val", val)
         if val is not None and self.val_every > self.epochs:
             raise ValueError(f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates.")
-
-    def validates(self, epoch: int) -> bool:
-        return epoch % self.val_every == 0

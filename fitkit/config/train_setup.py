@@ -90,6 +90,7 @@ class TrainSetup:
 
     def note_settings(self) -> None:
         """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
+        self.optimizers.note_rates()
         self.settings.of_groups()  # names the groups while their values still differ
         self.first_settings = {**self.optimizers.defaults, **self.objective.loss_options()}
         for name, values in self.settings.state_dict()["values"].items():

@@ -18,6 +18,7 @@ class EpochIterator:
 
     Attributes:
         length: The number of batches in an epoch, if it is known.
+        earlier_epochs: Those of earlier fits, from which `set_epoch` counts on.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class EpochIterator:
         self.before_user_code = before_user_code
         self.source, self.steps_per_epoch, self.device, self.seed = source, steps_per_epoch, device, seed
         self.length = steps_per_epoch or source.steps
-        self._passes = self._taken_in_pass = self._taken_in_epoch = 0
+        self.earlier_epochs = self._announced = self._passes = self._taken_in_pass = self._taken_in_epoch = 0
         self._pass: Iterator[tuple[Batch, bool]] | None = None
         self._rng_at_pass_start: StateDict | None = None
 
@@ -58,6 +59,11 @@ class EpochIterator:
                 return
             self._pass = None
 
+    def begin_epoch(self) -> None:
+        """Tell the source of a pass that is due, before the hooks run, so that one of those can have the last word."""
+        if self._pass is None:
+            self._announce(self._passes + 1)
+
     def end_epoch(self) -> None:
         self._taken_in_epoch = 0
         if self.steps_per_epoch is None:
@@ -66,16 +72,18 @@ class EpochIterator:
     def state_dict(self) -> StateDict:
         counts = self._passes, self._taken_in_pass, self._taken_in_epoch
         start = self._rng_at_pass_start if self._pass else None
-        return {"counts": counts, "pass_start": start, "is_finished": self._pass is _FINISHED}
+        place = {"counts": counts, "pass_start": start, "is_finished": self._pass is _FINISHED}
+        return place | {"earlier_epochs": self.earlier_epochs}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Reads the open pass again up to the saved place, which is exact for any repeatable source."""
-        self._rng_at_pass_start = state["pass_start"]
+        self._rng_at_pass_start, self.earlier_epochs = state["pass_start"], state["earlier_epochs"]
         if state["is_finished"]:
             self._pass = _FINISHED
         elif state["pass_start"]:
+            self._announce(state["counts"][0])
             self._rng().load_state_dict(state["pass_start"])
-            self._pass = self._read(state["counts"][0])
+            self._pass = self.source.read()
             for _ in islice(self._pass, state["counts"][1]):
                 pass
         self._passes, self._taken_in_pass, self._taken_in_epoch = state["counts"]
@@ -85,14 +93,16 @@ class EpochIterator:
         self.length = self.steps_per_epoch or self.source.steps  # a callback may have changed a loader's rows
         if self.seed is not None:  # so that the order does not depend on how much dropout has drawn
             torch.default_generator.manual_seed(derive_seed(self.seed, self._passes))
+        self._announce(self._passes)
         self._rng_at_pass_start = self._rng().state_dict()
-        self._pass = self._read(self._passes)
+        self._pass = self.source.read()
         return self._pass
 
-    def _read(self, number: int) -> Iterator[tuple[Batch, bool]]:
-        self._tell_source("set_epoch", number)
-        self._tell_source("on_epoch_begin")
-        return self.source.read()
+    def _announce(self, number: int) -> None:
+        if self._announced != number:
+            self._announced = number
+            self._tell_source("set_epoch", self.earlier_epochs + number)
+            self._tell_source("on_epoch_begin")
 
     def _tell_source(self, hook: str, *arguments: int) -> None:
         for method in self.source.pass_hooks(hook):

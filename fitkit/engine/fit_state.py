@@ -86,6 +86,16 @@ class FitState:
         return self._loop.reason_to_stop()
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether a time limit has ended the epoch under way, whose rest a resume will train."""
+        return self._loop.is_cut_short
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a callback at priority `CHECKPOINT` may save the fit."""
+        return self._loop.is_saved
+
+    @property
     def is_resumed(self) -> bool:
         """Whether the fit goes on from a checkpoint. Its counts and History are in place by `on_train_begin`."""
         return self._loop.serializer.is_resumed
@@ -96,8 +106,8 @@ class FitState:
         return self._loop.modes.frozen_batch_norms
 
     def validates(self, epoch: int) -> bool:
-        """Whether `val_every` asks for a validation in this epoch."""
-        return self._loop.config.validates(epoch)
+        """Whether `val_every` or a time limit asks for a validation in this epoch."""
+        return self._loop.validates(epoch)
 
     def has_finite_weights(self) -> bool:
         """Whether the weights are finite on every process. All processes must ask together."""

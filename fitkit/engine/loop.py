@@ -28,7 +28,7 @@ from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.class_weights import ClassWeights
 from fitkit.objectives.forward import NOT_LOGGED, Result, explaining_misfit
 from fitkit.objectives.mistakes import refusing_unregistered_layers
-from fitkit.optim.optimizers import reset_optimizer
+from fitkit.optim.resetting import reset_optimizer
 from fitkit.optim.update_check import UpdateCheck
 from fitkit.outcome import Outcome, StopReason
 from fitkit.saving.serializer import FitSerializer, identity
@@ -64,6 +64,7 @@ class FitLoop:
         self.seed = self._seed_for_rank()
         self.rng = RNGState(setup.device, data.train.generator)
         self.batches = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed, step.before_user_code)
+        self.batches.earlier_epochs = setup.epochs_trained
         self.class_weights = None
         if config.class_weight is not None:
             self.class_weights = ClassWeights(config.class_weight, data, setup.objective)
@@ -71,9 +72,11 @@ class FitLoop:
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code, setup.held)
         self.guard = FiniteGuard(setup.module)
-        self.updates = UpdateCheck(setup.optimizers, setup.settings)
+        self.updates = UpdateCheck(setup.optimizers, setup.settings, config.epochs)
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
+        self.is_saved = any(each.priority >= Priority.CHECKPOINT for each in self.callbacks.by_name.values())
+        self.is_cut_short = False
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
         shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout, "updates": self.updates}
@@ -111,6 +114,9 @@ class FitLoop:
     def reason_to_stop(self) -> StopReason | None:
         return self.history.stop_reason or ("callback" if self.model.stop_training else None)
 
+    def validates(self, epoch: int) -> bool:
+        return epoch % self.config.val_every == 0 or self.history.stop_reason == "time_limit"
+
     def _begin(self) -> None:
         model, history = self.model, self.history
         model.history, model.epoch = history, self.position.completed_epochs
@@ -129,10 +135,12 @@ class FitLoop:
         self._switch_optimizers(True)
         if not self.position.batch:  # otherwise a resume has landed inside this epoch
             self.modes.train()
+            self.batches.begin_epoch()
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
             self.position.settings = self.setup.settings.logged()
         self.guard.save()
         self._train()
+        self.is_cut_short = self.history.stop_reason == "time_limit"
         logs = self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
             raise FloatingPointError(
@@ -145,7 +153,7 @@ class FitLoop:
         self.metrics.reset()
         logs |= self.epoch_logs.pop()
         self.dist.share_buffers(self.setup.module)
-        if self.evaluators.by_prefix and self.config.validates(epoch):
+        if self.evaluators.by_prefix and self.validates(epoch):
             self.callbacks.call("on_validation_begin", logs)
             for prefix, evaluate in self.evaluators.by_prefix.items():
                 logs |= {prefix + name: value for name, value in evaluate().items()}

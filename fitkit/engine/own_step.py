@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fitkit._utils import private
 from fitkit.config.train_setup import TrainSetup
 from fitkit.data.batch import Batch, count_rows, map_tensors
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
@@ -34,14 +35,15 @@ class OwnStep(TrainStep):
 
     def backward(self, micro: MicroBatch) -> Result:
         self._micro, self._logged = micro, {}
+        versions = self._versions()
         try:
             # A cached cast of a weight would outlive the update in the middle of the step.
             with self.setup.options.autocast(self.setup.device, cache=False):
                 result = self.setup.objective.result_of(self.train_step, micro.batch)
         finally:
             self._micro = None
-        if not self._has_minimized and (options := self._options_for_minimize()):
-            raise ValueError(f"train_step did not call minimize on its first batch, and only that applies {options}.")
+        if not self._has_minimized and self._versions() != versions and (options := self._options_for_minimize()):
+            raise ValueError(f"train_step made an update without minimize, and only that applies {options}.")
         if self.setup.objective.has_several_means(micro.batch):
             result.setdefault("count", count_rows(micro.batch))
         return {name: map_tensors(Tensor.detach, value) for name, value in (self._logged | result).items()}
@@ -68,6 +70,9 @@ class OwnStep(TrainStep):
                 self._logged[f"grad_norm/{glob}" if is_part else "grad_norm"] = norm
             self.optimizers.step(chosen)
             self.cap_norms(parameters)
+
+    def _versions(self) -> list[int]:
+        return [] if self._has_minimized else list(map(private.version, self.parameters()))
 
     def _options_for_minimize(self) -> str:
         options = {"clip_grad_norm": self.setup.options.clip_grad_norm, "fp16's scaling": self.scaler}

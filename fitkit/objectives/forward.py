@@ -137,7 +137,15 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
     """Turn torch's complaint about the first batch into one that describes the data."""
     try:
         yield
+    except NotImplementedError as error:
+        if '"forward" function' not in str(error):
+            raise
+        raise ValueError(f"{error}. Override compute_loss to train it, and wrap a part of it to predict.") from error
     except TypeError as error:
+        if isinstance(batch.x, tuple) and re.search(r"forward\(\) takes .* positional argument", str(error)):
+            raise TypeError(
+                f"A tuple of inputs goes to the module as its arguments: {error}. Leave the targets out."
+            ) from error
         if not (isinstance(batch.x, Mapping) and "forward() got an unexpected keyword" in str(error)):
             raise
         raise TypeError(

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fitkit._utils.checks import one_of
 from fitkit._utils.names import abridged, select
 from fitkit.optim.optimizers import ALL, held_by
+from fitkit.optim.resetting import note_first_state
 
 OneOptimizer: TypeAlias = str | type[Optimizer] | Optimizer | Callable[[list[nn.Parameter]], Optimizer]
 OptimizerLike: TypeAlias = OneOptimizer | Mapping[str, OneOptimizer]
@@ -52,12 +53,11 @@ def _build(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object, glob: 
         spec = kinds[spec.lower()]
     if spec is getattr(torch.optim, "Muon", object()):
         _check_matrices(parameters)
-    first_lr = max(lr.values(), default=None) if isinstance(lr, Mapping) else lr
     if _is_optimizer(spec):
         optimizer = spec
         if any(optimizer.state.values()):  # moves the state to where the parameters now are
             optimizer.load_state_dict(optimizer.state_dict())
-    elif isinstance(spec, type) and _needs_lr(spec) and isinstance(first_lr, float | int):
+    elif isinstance(spec, type) and (first_lr := _first_lr(spec, lr)) is not None:
         optimizer = spec(list(parameters.values()), lr=first_lr)
     else:
         optimizer = spec(list(parameters.values())) if callable(spec) else spec
@@ -66,6 +66,7 @@ def _build(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object, glob: 
             "optimizer must be a torch.optim name, class or instance, or a function from the parameters "
             f"to an optimizer; got {optimizer!r:.80}."
         )
+    note_first_state(optimizer)
     held = set(held_by(optimizer))
     if not held <= set(parameters.values()):
         whose = "not this module's, so they would never train" if glob is None else f"not those of {glob!r}"
@@ -83,9 +84,14 @@ def _is_optimizer(value: object) -> bool:
     return not isinstance(value, type) and all(hasattr(value, name) for name in _INTERFACE)
 
 
-def _needs_lr(kind: type) -> bool:
+def _first_lr(kind: type, lr: object) -> object:
+    """The rate to build an optimizer with, since some derive other numbers from it, and some have no default."""
     parameter = inspect.signature(kind).parameters.get("lr")
-    return parameter is not None and parameter.default is inspect.Parameter.empty
+    if parameter is None or parameter.default is None:
+        return None
+    if parameter.default is inspect.Parameter.empty:
+        return max(lr.values(), default=None) if isinstance(lr, Mapping) else lr
+    return lr if isinstance(lr, float) and lr > 0 else None
 
 
 def _check_matrices(parameters: Mapping[str, nn.Parameter]) -> None:

@@ -14,6 +14,7 @@ from fitkit._utils.checks import one_of
 from fitkit._utils.names import abridged, described_options
 from fitkit._utils.types import StateDict
 from fitkit.optim.closures import Closures, step_without_closure
+from fitkit.optim.resetting import is_foreign, reset_optimizer
 
 ALL = "*"  # the glob of a model's only optimizer
 _DENSE_ONLY = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.NAdam, torch.optim.RAdam)
@@ -60,6 +61,18 @@ class Optimizers:
             for name, value in described_options(getattr(optimizer, "defaults", {})).items()
             if " at 0x" not in value
         }
+
+    def note_rates(self) -> None:
+        """Some of Hugging Face's schedules take their peak from the optimizer's `defaults`."""
+        for optimizer in self:
+            rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+            if rates and "lr" in getattr(optimizer, "defaults", ()):
+                optimizer.defaults["lr"] = max(rates)
+
+    def forget_weights(self) -> None:
+        """After other weights were loaded. Another package's optimizer may hold a copy of the old ones."""
+        for optimizer in filter(is_foreign, self):
+            reset_optimizer(optimizer)
 
     def chosen(self, glob: str | None) -> list[Optimizer]:
         if glob is not None:
@@ -173,12 +186,3 @@ def held_by(*optimizers: Optimizer) -> list[nn.Parameter]:
 
 def _placed(name: str, glob: str) -> str:
     return name if glob == ALL else f"{name} under {glob}"
-
-
-def reset_optimizer(optimizer: Optimizer) -> None:
-    if not isinstance(optimizer, torch.optim.Adagrad):
-        optimizer.state.clear()
-        return
-    for state in optimizer.state.values():  # Adagrad makes its state when it is built, not at a step
-        state["step"].zero_()
-        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])

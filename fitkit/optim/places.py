@@ -62,7 +62,7 @@ class GroupOption(Setting):
                 groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
         is_lbfgs = isinstance(optimizer, torch.optim.LBFGS)
         if len(groups) > len(optimizer.param_groups) and (is_lbfgs or settings.has_scheduler):
-            reason = "of LBFGS" if is_lbfgs else "while a scheduler runs"
+            reason = "of LBFGS" if is_lbfgs else "while a scheduler runs. Set it by these globs before the fit"
             raise ValueError(f"{self.key} cannot differ within a parameter group {reason}.")
         optimizer.param_groups[:] = [group for group, _ in groups]
         for group, value in groups:

@@ -8,8 +8,8 @@ from fitkit.optim.settings import Settings
 class UpdateCheck:
     """Watches the steps until one has counted. A rate of 0 that the user asked for is no fault."""
 
-    def __init__(self, optimizers: Optimizers, settings: Settings) -> None:
-        self.optimizers, self.settings = optimizers, settings
+    def __init__(self, optimizers: Optimizers, settings: Settings, epochs: int) -> None:
+        self.optimizers, self.settings, self.epochs = optimizers, settings, epochs
         self.has_updated = False
         self._scale = optimizers.scaler.get_scale() if optimizers.scaler else 1.0
         self._has_overflowed = False
@@ -40,11 +40,14 @@ class UpdateCheck:
             )
 
     def state_dict(self) -> StateDict:
-        return {"has_updated": self.has_updated}
+        return {"has_updated": self.has_updated, "epochs": self.epochs}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.has_updated = state["has_updated"]
+        self.has_updated = state["has_updated"] and self.epochs <= (
+            state["epochs"] or self.epochs
+        )  # added ones count anew
         self._scale = self.optimizers.scaler.get_scale() if self.optimizers.scaler else 1.0
 
     def _has_rate(self) -> bool:
-        return any(group.get("lr") != 0 for group in self.optimizers.groups)
+        moving = (group for group in self.optimizers.groups if group.get("lr") != 0)
+        return any(parameter.requires_grad for group in moving for parameter in group["params"])

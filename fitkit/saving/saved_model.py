@@ -37,3 +37,5 @@ def load_model_state(state: StateDict, module: nn.Module, setup: TrainSetup | No
         setup.load_state_dict(state["training"])
         setup.objective.heads.load_state_dict(state["outputs"])
     module.load_state_dict(state["weights"])
+    if setup and not state["training"]:
+        setup.optimizers.forget_weights()
