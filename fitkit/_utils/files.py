@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,10 +20,14 @@ from fitkit._utils.types import PathLike, StateDict
 _ARRAY = "numpy.ndarray"
 
 
+def resolved(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
 @contextmanager
 def atomic(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
-    target = Path(path).resolve()
+    target = resolved(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -50,7 +54,7 @@ def check_writable(path: Path) -> None:
 
 def remove_partials(path: Path) -> None:
     """Clear away what a killed writer left beside `path`."""
-    target = path.resolve()
+    target = resolved(path)
     for file in target.parent.iterdir():
         if file.name.startswith(f".{target.name}.") and file.suffix == ".partial":
             file.unlink(missing_ok=True)
@@ -86,14 +90,22 @@ def unpack(path: PathLike, content: object, *kinds: str) -> StateDict:
     return state
 
 
-def check_same(path: PathLike, saved: Mapping[str, object], present: Mapping[str, object]) -> None:
-    differences = [
-        f"{name}: {saved.get(name)} there, {present.get(name)} here"
-        for name in {**saved, **present}
-        if saved.get(name) != present.get(name)
-    ]
-    if differences:
-        raise ValueError(f"{path} comes from a different model or run. It differs in {abridged(differences, 5)}.")
+def differences(saved: Mapping[str, object], present: Mapping[str, object]) -> dict[str, str]:
+    pairs = {name: (saved.get(name), present.get(name)) for name in {**saved, **present}}
+    return {name: f"{there} there, {here} here" for name, (there, here) in pairs.items() if there != here}
+
+
+def check_same(path: PathLike, found: Mapping[str, str]) -> None:
+    if found:
+        listed = abridged([f"{name}: {how}" for name, how in found.items()], 5)
+        raise ValueError(f"{path} comes from a different model or run. It differs in {listed}.")
+
+
+def check_no_checkpoint(path: PathLike) -> None:
+    """Refuse to write anything else over a checkpoint, whose format stands at the start of its archive."""
+    with suppress(OSError), open(resolved(path), "rb") as file:
+        if b"fitkit.checkpoint" in (start := file.read(1024)) and start.startswith(b"PK"):
+            raise ValueError(f"{path} is a checkpoint, and its run could not be resumed afterwards. Use another path.")
 
 
 def write_tensors(path: PathLike, content: object) -> None:
@@ -108,7 +120,7 @@ def write_tensors(path: PathLike, content: object) -> None:
 
 
 def read_tensors(path: PathLike, kind: str) -> StateDict:
-    with open(path, "rb") as file:
+    with open(resolved(path), "rb") as file:
         try:
             # torch.load does not verify the archive's checksums.
             with zipfile.ZipFile(file) as archive:

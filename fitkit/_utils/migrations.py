@@ -38,7 +38,8 @@ def _model_1_to_2(old: StateDict) -> StateDict:
             "epochs_trained": training["epochs_trained"],
         }
     outputs = {"": _output_1_to_2(old["task"])} if old["task"] else {}
-    return {"weights": old["weights"], "feature_names": old["headings"], "outputs": outputs, "training": training}
+    weights = {"weights": old["weights"], "layer_versions": None}
+    return weights | {"feature_names": old["headings"], "outputs": outputs, "training": training}
 
 
 def _checkpoint_1_to_2(old: StateDict) -> StateDict:
@@ -67,7 +68,7 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
     states = [state for state in old["callbacks"].values() if isinstance(state, dict)]
     paths = [state["path"] for state in states if isinstance(state.get("path"), str)]
     kept = {name: old[name] for name in ("other_buffers", "trainable", "identity")}
-    return _model_1_to_2(old) | kept | {"files": paths, "fit": fit, "ranks": ranks}
+    return _model_1_to_2(old) | kept | {"details": None, "files": paths, "fit": fit, "ranks": ranks}
 
 
 # For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on.

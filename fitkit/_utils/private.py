@@ -1,5 +1,6 @@
 """Every use of a torch name that is not public, in one place to check against a new torch."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -120,9 +121,25 @@ def inner_schedulers(scheduler: Any) -> Iterable[Any]:
     return getattr(scheduler, "_schedulers", ())
 
 
+def milestones(scheduler: Any) -> list[int]:
+    """Where a SequentialLR goes from one scheduler to the next."""
+    return list(getattr(scheduler, "_milestones", ()))
+
+
 def cycle_length(scheduler: Any) -> Mapping[str, Any]:
     """The part of a OneCycleLR's state that follows from the length of the run."""
     return {"total_steps": scheduler.total_steps, "_schedule_phases": scheduler._schedule_phases}
+
+
+def layer_versions(weights: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What a `state_dict` notes about the version of each layer."""
+    return getattr(weights, "_metadata", None)
+
+
+def with_layer_versions(weights: Mapping[str, Any], versions: dict[str, Any] | None) -> dict[str, Any]:
+    ordered = OrderedDict(weights)
+    vars(ordered)["_metadata"] = versions
+    return ordered
 
 
 def is_compiled(module: nn.Module) -> bool:

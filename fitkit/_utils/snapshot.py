@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fitkit._utils import private
 
 Snapshot = dict[str, Tensor]
+MOST_DEVICE_BYTES = 256 << 20
 
 
 def tensors_of(module: nn.Module) -> Snapshot:
@@ -17,8 +18,19 @@ def tensors_of(module: nn.Module) -> Snapshot:
     return {name: tensor for name, tensor in named if not nn.parameter.is_lazy(tensor)}
 
 
-def take_snapshot(module: nn.Module) -> Snapshot:
-    return {name: tensor.detach().clone() for name, tensor in tensors_of(module).items()}
+def take_snapshot(module: nn.Module, into: Snapshot | None = None) -> Snapshot:
+    return copies_of(tensors_of(module), into or {})
+
+
+@torch.no_grad()
+def copies_of(tensors: Snapshot, into: Snapshot) -> Snapshot:
+    """Earlier copies are written over where they fit, so that there are never two sets. Large ones stay off the GPU."""
+    originals, copies = list(tensors.values()), list(into.values())
+    if tensors and list(tensors) == list(into) and all(map(Tensor.is_same_size, originals, copies)):
+        private.copy_each(copies, originals)
+        return into
+    is_large = sum(tensor.nbytes for tensor in originals if not tensor.is_sparse) > MOST_DEVICE_BYTES
+    return {name: t.detach().to("cpu" if is_large else t.device, copy=True) for name, t in tensors.items()}
 
 
 @torch.no_grad()
