@@ -9,6 +9,7 @@ from torch import Tensor
 from fitkit.data.batch import Batch
 from fitkit.data.columns import Rows
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
+from fitkit.data.fingerprint import of_array
 from fitkit.data.source import Source
 from fitkit.data.table import Table
 
@@ -65,6 +66,9 @@ class ArraySource(Source):
 
     def labels(self) -> Iterator[object]:
         return self.table.labels(self.readable_rows())
+
+    def fingerprint(self) -> dict[str, object]:
+        return self.table.checksums | ({} if self.subset is None else {"the choice of rows": of_array(self.subset)})
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.table.shapes()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
+from fitkit._utils.rng import derive_seed
 from fitkit.data.batch import Batch, count_rows, leaves, map_tensors
 
 T = TypeVar("T")
@@ -61,6 +62,12 @@ class DistContext:
         total = torch.tensor(float(value), dtype=torch.float64, device=self.device)
         distributed.all_reduce(total)
         return total.item()
+
+    def own_seed(self, seed: int | None, epochs_trained: int) -> int | None:
+        """Rank 0 draws what a single process would. The others need dropout of their own."""
+        if self.rank == 0:
+            return seed
+        return derive_seed(torch.initial_seed() + epochs_trained if seed is None else seed, 0, self.rank)
 
     def share(self, rows: int, batch_number: int) -> tuple[slice, bool]:
         """This rank's rows of a batch, and whether they count.
@@ -126,11 +133,9 @@ def join_job(device: torch.device) -> DistContext:
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return DistContext(
-        distributed.get_rank(),
-        distributed.get_world_size(),
-        str(device) if distributed.get_backend() == "nccl" else "cpu",
-    )
+    # A group that the script began on GPUs may have no back end for the CPU.
+    has_cpu = "cpu:" in distributed.get_backend_config()
+    return DistContext(distributed.get_rank(), distributed.get_world_size(), "cpu" if has_cpu else str(device))
 
 
 def is_first_rank() -> bool:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from fitkit._utils import private
+from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.dist import DistContext
+from fitkit.data.fingerprint import Fingerprint, differing_parts
 from fitkit.data.forms import Batching, Data, array_source, is_arrays, open_source, open_table, row_loader
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.rows import holds_rows
@@ -66,6 +68,9 @@ class FitData:
     holdout: Holdout
     open_like_val: Callable[[Data], Source]
 
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        return {"training": self.train.fingerprint()} | ({"validation": self.val.fingerprint()} if self.val else {})
+
     def has_val_rows(self, rows: int | None) -> bool:
         """Whether a checkpoint's count of validation rows fits. Version 1 left out those that a loader dropped."""
         present, size = (self.val.rows, self.val.batch_size) if self.val else (None, None)
@@ -111,9 +116,25 @@ def open_fit_data(
         val_source = None if val is None else open_like_val(val)
         if val_source:
             holdout.given_sizes = train_source.rows, val_source.rows
-    if len(set(batching.dist.gather((train_source.rows, val_source and val_source.rows)))) > 1:
-        raise ValueError("Every process must pass the same data to fit, which shards it; their sizes differ.")
-    return FitData(train_source, val_source, schema, batching.dist, holdout, open_like_val)
+    data = FitData(train_source, val_source, schema, batching.dist, holdout, open_like_val)
+    if batching.dist.size > 1:
+        _check_same_everywhere(data)
+    return data
+
+
+def _check_same_everywhere(data: FitData) -> None:
+    sizes = data.train.rows, data.val and data.val.rows
+    (first_sizes, first), *others = data.dist.gather((sizes, data.fingerprints()))
+    for rank, (sizes, own) in enumerate(others, start=1):
+        found = [
+            f"{name} {part}" for name in own.keys() & first.keys() for part in differing_parts(first[name], own[name])
+        ]
+        if found or sizes != first_sizes:
+            raise ValueError(
+                f"Every process must pass the same data to fit, which shards it, but processes 0 and {rank} differ in "
+                f"{abridged(sorted(found), 3) if sizes == first_sizes else 'its size'}. Split it with fitkit.split or "
+                "val=0.2, or seed whatever draws or splits it, such as random_split."
+            )
 
 
 def _check_preparable(data: Data, schema: InputSchema) -> None:

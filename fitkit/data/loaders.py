@@ -12,12 +12,14 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    Sampler,
     Subset,
     default_collate,
 )
 
 from fitkit.data.batch import Batch, Inputs, count_rows, entry_lengths, target_of
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
+from fitkit.data.fingerprint import of_loader
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
 
@@ -40,7 +42,7 @@ class LoaderSource(Source):
         self.iterable, self.schema, self.dist, self.join_lone_row = iterable, schema, dist, join_lone_row
         self._rebatched: DataLoader[Any] | None = None
         self._rows_read: int | None = None
-        if dist.size > 1 and isinstance(iterable, DataLoader) and isinstance(iterable.sampler, DistributedSampler):
+        if dist.size > 1 and any(isinstance(owner, DistributedSampler) for owner in self._owners(iterable)):
             raise ValueError(
                 "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
                 "Use DataLoader(dataset, batch_size=..., shuffle=True) with the global batch size."
@@ -90,6 +92,9 @@ class LoaderSource(Source):
         is_stream = isinstance(getattr(self.iterable, "dataset", None), IterableDataset)
         return self._read_stream() if is_stream else map(self._convert, self.iterable)
 
+    def fingerprint(self) -> dict[str, Any]:
+        return of_loader(self.iterable)
+
     def pass_hooks(self, name: str) -> list[Callable[..., object]]:
         return [getattr(owner, name) for owner in self._owners(self.iterable) if callable(getattr(owner, name, None))]
 
@@ -98,13 +103,15 @@ class LoaderSource(Source):
 
     def own_share(self, raw: object, number: int) -> tuple[Batch, bool]:
         """This process's rows of batch `number` of a pass, and whether they count."""
-        share, is_counted = self.dist.share_of(self.schema.batch(raw, copy=True), number)
+        self.schema.check_batch(batch := self.schema.batch(raw, copy=True))
+        share, is_counted = self.dist.share_of(batch, number)
         is_counted = self._has_labels(share) and is_counted
         return self.schema.to_device(share), is_counted
 
     def _convert(self, raw: object) -> tuple[Batch, bool]:
         is_stacked = isinstance(self.iterable, DataLoader) and self.iterable.collate_fn is default_collate
         batch = self.schema.batch(raw, copy=not is_stacked or self.schema.prepare is not None)
+        self.schema.check_batch(batch)
         is_counted = self._has_labels(batch)
         return self._with_rows_known(self.schema.to_device(batch)), is_counted
 
@@ -126,8 +133,10 @@ class LoaderSource(Source):
         inner: list[object] = []
         if isinstance(owner, DataLoader):
             inner = [owner.dataset, owner.sampler if owner.batch_sampler is None else owner.batch_sampler]
-        elif isinstance(owner, BatchSampler | Subset):
-            inner = [owner.sampler if isinstance(owner, BatchSampler) else owner.dataset]
+        elif isinstance(owner, Subset):
+            inner = [owner.dataset]
+        elif isinstance(getattr(owner, "sampler", None), Sampler):  # a batch sampler, torch's or the user's
+            inner = [owner.sampler]
         elif isinstance(owner, ConcatDataset | ChainDataset):
             inner = list(owner.datasets)
         return [owner, *{id(each): each for part in inner for each in self._owners(part)}.values()]
@@ -163,10 +172,7 @@ class LoaderSource(Source):
         """A list is at hand, so its faults can be found before the first update."""
         batch = self.schema.batch(raw, copy=False)
         self.schema.ignored_rows(batch)
-        if self.schema.check_finite and all(isinstance(part, torch.Tensor | None) for part in batch):
-            for name, part in batch._asdict().items():
-                if part is not None and part.ndim:
-                    self.schema.column(name, part).check_finite(f"{name} of a batch", None)
+        self.schema.check_batch(batch)
         return count_rows(self._with_rows_known(batch))
 
     def _sampling_loader(self) -> DataLoader[Any] | None:

@@ -1,5 +1,6 @@
 """The rules that turn the user's arrays and batches into what one module takes."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +77,17 @@ class InputSchema:
             batch = batch._replace(weight=batch.weight[:, 0])
         self._check_targets_present(batch)
         return batch
+
+    def check_batch(self, batch: Batch) -> None:
+        """Refuse NaN and infinity before they reach the weights. One of several inputs may be a mask with -inf."""
+        if not self.check_finite:
+            return
+        is_flat = type(batch.x) is Tensor and not isinstance(batch.y, tuple | dict)
+        for name, part in zip(batch._fields, batch, strict=True) if is_flat else named_leaves(batch).items():
+            is_floats = isinstance(part, Tensor) and part.is_floating_point() and part.layout is torch.strided
+            if is_floats and not part.is_nested and not math.isfinite(part.detach().sum()):
+                part = part.detach().masked_fill(part == -math.inf, 0) if name.startswith("x[") else part.detach()
+                Column(torch.atleast_1d(part), part.dtype).check_finite(f"{name} of a batch", None)
 
     def to_device(self, batch: Batch) -> Batch:
         def move(leaf: Any) -> Any:

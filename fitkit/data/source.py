@@ -48,6 +48,10 @@ class Source(ABC):
         """The rows that the latest whole pass gave, where only reading shows that."""
         return None
 
+    def fingerprint(self) -> dict[str, Any]:
+        """Checksums of its parts by name, as far as those can be had without reading it all."""
+        return {}
+
     def pass_hooks(self, name: str) -> list[Callable[..., object]]:
         """The methods of this name, such as `set_epoch`, that a loader, its samplers or its data sets have."""
         return []

@@ -1,12 +1,14 @@
 """The user's arrays, checked, and read a few rows at a time."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fitkit.data.batch import Batch, leaves, map_leaves, named_leaves, target_of, with_leaves
 from fitkit.data.columns import Column, Rows, pieces
+from fitkit.data.fingerprint import of_array
 from fitkit.data.schema import InputSchema
 
 
@@ -33,6 +35,10 @@ class Table:
         self.has_ignored_rows = any(each is not None and each.any() for each in flags)
         if weight is not None and not any(piece.any() for _, piece in weight.scan(rows)):
             raise ValueError("Every row weight is zero, so there is no loss to take. Give some rows a weight.")
+
+    @cached_property
+    def checksums(self) -> dict[str, object]:
+        return {name: of_array(column.values) for name, column in named_leaves(self.layout).items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: column.shape[1:] for name, column in named_leaves(self.layout).items()}
