@@ -6,7 +6,6 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fitkit._utils import files
@@ -159,6 +158,7 @@ class History(Mapping[str, list[Any]]):
 
     def save(self, path: PathLike) -> None:
         """Write strict JSON that `History.load` reads back."""
+        files.check_no_checkpoint(path)
         state = self.state_dict()
         state["columns"] = {name: [_for_json(value) for value in values] for name, values in self.items()}
         with files.atomic(path) as file:
@@ -169,7 +169,7 @@ class History(Mapping[str, list[Any]]):
         """Read a file that `save` wrote."""
         history = cls()
         try:
-            state = json.loads(Path(path).read_bytes(), object_hook=_from_json)
+            state = json.loads(files.resolved(path).read_bytes(), object_hook=_from_json)
         except ValueError as error:
             raise ValueError(f"{path} is damaged, or is not a fitkit history file: {error}") from error
         state = files.unpack(path, state, "history")

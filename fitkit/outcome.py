@@ -31,13 +31,16 @@ class Outcome:
 
     Attributes:
         weights: Which weights the module ends with: `"last"`, `"best"` for those of `history.best_epoch`,
-            `"epoch_start"` for those from before an epoch that diverged, or a word such as `"averaged"`.
+            `"epoch_start"` for those from before an epoch that diverged, `"best_left"` for the best that a stopper
+            added on a resume could still restore, or a word such as `"averaged"`.
+        kept_epoch: The epoch whose weights a stopper restored.
         monitor: The logged name by which a stopper chooses the best epoch.
         plateau: Why the fit stopped early, if it did.
         unreached: For each setting whose schedule went on past the end, the next epoch and value.
     """
 
     weights: str = "last"
+    kept_epoch: int | None = None
     monitor: str | None = None
     plateau: Plateau | None = None
     unreached: dict[str, tuple[int, float]] = field(default_factory=dict)

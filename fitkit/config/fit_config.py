@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fitkit._utils.checks import whole_number
+from fitkit._utils.checks import flag, whole_number
 from fitkit.data.forms import BatchSize, check_repeatable
 from fitkit.data.rows import Collate
 from fitkit.objectives.class_weights import ClassWeightSpec
@@ -25,6 +25,7 @@ class FitConfig:
     def __post_init__(self) -> None:
         self.epochs = whole_number("epochs", self.epochs)
         self.val_every = whole_number("val_every", self.val_every)
+        self.shuffle, self.eval_train = flag("shuffle", self.shuffle), flag("eval_train", self.eval_train)
         if self.steps_per_epoch is not None:
             self.steps_per_epoch = whole_number("steps_per_epoch", self.steps_per_epoch)
         if self.seed is not None:

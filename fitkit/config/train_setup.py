@@ -1,23 +1,27 @@
 """Everything that `compile` decides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from fitkit._utils.checks import number, one_of, whole_number
+from fitkit._utils.checks import flag, number, one_of, whole_number
+from fitkit._utils.code import describe_code
 from fitkit._utils.layers import half_precision_dtypes
 from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import Batch
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.objectives.forward import Result, call
 from fitkit.objectives.hugging_face import predictions_in
+from fitkit.objectives.losses import TorchLoss
 from fitkit.objectives.objective import Objective
 from fitkit.optim.closures import NEEDS_CLOSURE
 from fitkit.optim.optimizers import Optimizers
+from fitkit.optim.places import add_momentum_buffers
 from fitkit.optim.schedulers import SchedulerLike, check_scheduler
 from fitkit.optim.settings import Settings, SettingValue, check_name
 
@@ -36,7 +40,7 @@ class TrainOptions:
     torch_compile: bool = False
     fast: bool = True
     prepare: Callable[[Any], object] | None = None
-    has_own_step: bool = False
+    own_step: Callable[..., object] | None = None  # the function `train_step`, where a subclass has its own
 
     def __post_init__(self) -> None:
         if self.prepare is not None and not callable(self.prepare):
@@ -47,12 +51,17 @@ class TrainOptions:
         if self.clip_grad_norm is not None:
             self.clip_grad_norm = number("clip_grad_norm", self.clip_grad_norm, positive=True)
         self.accumulate = whole_number("accumulate", self.accumulate)
+        self.torch_compile, self.fast = flag("torch_compile", self.torch_compile), flag("fast", self.fast)
         one_of("precision", self.precision, _PRECISIONS)
         if self.has_own_step and (self.accumulate > 1 or self.torch_compile):
             raise ValueError(
                 "train_step makes whole updates in its own code, so it cannot be combined with accumulate or "
                 "torch_compile. Override compute_loss instead, or compile the module yourself."
             )
+
+    @property
+    def has_own_step(self) -> bool:
+        return self.own_step is not None
 
     def autocast(self, device: torch.device, cache: bool | None = None) -> AbstractContextManager[object]:
         dtype = _PRECISIONS[self.precision]
@@ -97,6 +106,17 @@ class TrainSetup:
             distinct = set(values.values())
             self.first_settings[name] = values if len(distinct) > 1 else max(distinct, default=None)
 
+    @cached_property
+    def described_code(self) -> dict[str, str]:
+        """The user's functions, as they were when first asked for. Training may change the numbers that they read."""
+        losses = self.objective.heads.losses.items()
+        functions = {
+            f"the loss {name}".strip(): loss.function for name, loss in losses if not isinstance(loss, TorchLoss)
+        }
+        functions |= {"compute_loss": self.objective.custom_loss, "train_step": self.options.own_step}
+        functions |= {"the function augment": self.options.augment, "the function prepare": self.options.prepare}
+        return {name: "none" if function is None else describe_code(function) for name, function in functions.items()}
+
     def compute(self, batch: Batch) -> Result:
         """The loss of one batch, and its output if a metric needs it."""
         with self.options.autocast(self.device):
@@ -124,6 +144,16 @@ class TrainSetup:
     def load_state_dict(self, state: StateDict) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        self.epochs_trained = state["epochs_trained"]
+
+    def load_changed(self, state: StateDict, differences: Collection[str], settings: Collection[str]) -> None:
+        """Load what still applies to a script that has those `differences`, and that decides those `settings`."""
+        options = {name.partition(" of ")[0] for name in differences}
+        self.optimizers.load_changed(state["optimizers"], options, keeps_rates="lr" in settings)
+        self.settings.load_state_dict(state["settings"], keep=settings)
+        for optimizer in self.optimizers:
+            add_momentum_buffers(optimizer)
+        self.objective.load_state_dict(state["objective"])
         self.epochs_trained = state["epochs_trained"]
 
     def _check_closures(self, dist: DistContext) -> None:

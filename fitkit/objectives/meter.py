@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict, Stateful
-from fitkit.data.batch import outline, parts_of
+from fitkit.data.batch import map_tensors, outline, parts_of
 from fitkit.data.dist import DistContext
 from fitkit.objectives.head import Head
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
@@ -43,7 +43,9 @@ class Meter:
     """
 
     def __init__(self, metrics: Metrics, heads: Heads, device: torch.device) -> None:
-        self.metrics, self.heads, self.device = metrics, heads, device
+        self.metrics, self.heads = metrics, heads
+        self._leaves_device = device.type == "mps"  # sums over many rows need float64, which Apple's GPUs lack
+        self.device = torch.device("cpu") if self._leaves_device else device
         self.has_own_targets = False
         self._per_batch = [name for name, metric in metrics.items() if isinstance(metric, PerBatch)]
         self._of_any_rows = [name for name in metrics if name not in self._per_batch]
@@ -57,8 +59,8 @@ class Meter:
     def update(self, batches: list[Pair], joined: list[Pair]) -> None:
         """Take in some batches, which are also given `joined` into fewer."""
         for names, pairs in ((self._of_any_rows, joined), (self._per_batch, batches)):
-            for output, target in pairs if names else ():
-                self._update(names, output, target)
+            for pair in pairs if names else ():
+                self._update(names, *(map_tensors(Tensor.cpu, pair) if self._leaves_device else pair))
 
     def try_out(self, pass_rows: int | None) -> None:
         """Refuse a function that cannot score what it was given so far, or hold that for a pass of so many rows."""

@@ -17,7 +17,7 @@ from fitkit.data.dist import DistContext
 from fitkit.objectives.columns import ColumnRule
 from fitkit.objectives.head import Head
 from fitkit.objectives.joining import Pair, joined_pass, with_more_padding
-from fitkit.objectives.scores import quotient, wide
+from fitkit.objectives.scores import quotient
 from fitkit.objectives.sklearn_metrics import for_sklearn, reading_of
 
 MOST_BYTES = 2 << 30
@@ -214,7 +214,7 @@ class FunctionTracker:
         if isinstance(value, Mapping):
             return {key: self._as_numbers(part) for key, part in value.items()}
         if isinstance(value, Tensor):
-            return float(wide(value).mean())
+            return float(value.double().mean())
         if self._reading and np.ndim(value):
             return np.asarray(value, dtype=float).tolist()
         try:

@@ -1,7 +1,9 @@
 """torchmetrics objects, each of which gets outputs and targets in the layout that it documents."""
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,7 +90,11 @@ class ObjectTracker:
         self.metric.update(scores, labels)
 
     def compute(self, dist: DistContext) -> object:
-        return self.metric.compute()
+        for part in filter(is_torchmetric, self.metric.modules()):
+            part.dist_sync_fn, part.distributed_available_fn = partial(_gathered, dist), lambda: dist.size > 1
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method of metric")  # this process has had no rows
+            return self.metric.compute()
 
     def state_dict(self) -> StateDict:
         self._make_persistent()
@@ -97,10 +103,17 @@ class ObjectTracker:
     def load_state_dict(self, state: StateDict) -> None:
         self._make_persistent()
         self.metric.load_state_dict(state["object"], strict=False)  # version 1 left out the inner metrics
+        self.metric.to(self.device)
 
     def _make_persistent(self) -> None:
         for part in filter(is_torchmetric, self.metric.modules()):
             part.persistent(True)
+
+
+def _gathered(dist: DistContext, state: Tensor, group: object = None) -> list[Tensor]:
+    """Every process's state. torchmetrics' own exchange aborts where one of them has had no rows."""
+    states = dist.gather(state.cpu())
+    return [each.to(state.device) for each in states if each.numel()] or [state]
 
 
 def _innermost(metric: Any) -> list[Any]:

@@ -16,11 +16,7 @@ from fitkit.objectives.head import Head
 from fitkit.objectives.outputs import Items
 
 Sums = tuple[Any, ...]
-
-
-def wide(values: Tensor) -> Tensor:
-    """Sums over millions of rows need float64, which Apple's GPUs lack."""
-    return values.to(torch.float32 if values.is_mps else torch.float64)
+FEW_CLASSES = 100
 
 
 def quotient(total: Any, count: Any) -> float:
@@ -74,7 +70,7 @@ def values_of(head: Head, output: Tensor, target: Tensor) -> tuple[Tensor, Tenso
 
 def _errors(head: Head, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     output, target, kept = values_of(head, output, target)
-    errors = wide(output - target.to(torch.promote_types(target.dtype, output.dtype)))
+    errors = (output - target.to(torch.promote_types(target.dtype, output.dtype))).double()
     return (errors, target, None) if kept is None else (errors * kept, target * kept, kept)
 
 
@@ -86,7 +82,7 @@ def _error_sum(power: int, head: Head, output: Tensor, target: Tensor) -> Sums:
 def _moments(head: Head, output: Tensor, target: Tensor) -> Sums:
     errors, truth, kept = _errors(head, output, target)
     columns = errors.shape[1] if errors.ndim == 2 else 1
-    errors, truth = errors.reshape(-1, columns), wide(truth).reshape(-1, columns)
+    errors, truth = errors.reshape(-1, columns), truth.double().reshape(-1, columns)
     rows = len(truth) if kept is None else kept.reshape(-1, columns).sum(dim=0)
     return errors.square().sum(dim=0), truth.sum(dim=0), truth.square().sum(dim=0), rows
 
@@ -94,20 +90,20 @@ def _moments(head: Head, output: Tensor, target: Tensor) -> Sums:
 def _r2(squared_errors: Tensor, total: Tensor, squares: Tensor, rows: int | Tensor) -> float:
     spread = squares - total.square() / rows
     is_constant = spread <= 1e-14 * squares
-    return float(torch.where(is_constant, wide(squared_errors == 0), 1 - squared_errors / spread).nanmean())
+    return float(torch.where(is_constant, (squared_errors == 0).double(), 1 - squared_errors / spread).nanmean())
 
 
 def _surprise(head: Head, output: Tensor, target: Tensor) -> Sums:
     """The sum of the true labels' negative log-probabilities."""
     if head.spec.as_classifier(output).kind == "binary":
         scores, labels, _, kept = head.items(output, target)
-        yes = head.spec.probabilities(wide(scores))
+        yes = head.spec.probabilities(scores.double())
         logs = torch.where(labels, yes, 1 - yes).log()
         logs = logs if kept is None else logs[kept]
     else:
         scores, labels, _, _ = head.items(output, target)
         logs = head.spec.log_probabilities(scores).gather(1, labels.unsqueeze(1))
-    return -wide(logs).sum(), logs.numel()
+    return -logs.double().sum(), logs.numel()
 
 
 def _perplexity(total: Tensor, count: int) -> float:
@@ -116,10 +112,10 @@ def _perplexity(total: Tensor, count: int) -> float:
 
 def _scores_and_labels(head: Head, output: Tensor, target: Tensor) -> Sums:
     scores, labels, is_binary, kept = head.items(output, target)
-    scores = head.spec.probabilities(wide(scores))
-    if not is_binary:
-        labels = labels.unsqueeze(1) == torch.arange(scores.shape[1], device=labels.device)
-        scores, labels = (part[:, 1 if part.shape[1] == 2 else 0 :] for part in (scores, labels))
+    # With few classes, float32 would make ties of confident rows. With many, float64 would double the memory.
+    scores = head.spec.probabilities(scores.double() if scores.shape[1] <= FEW_CLASSES else scores)
+    if not is_binary and scores.shape[1] == 2:
+        scores, labels = scores[:, 1:], labels.unsqueeze(1) == 1
     # Lists add up by joining, since a ranking needs every row. No probability is negative, so -1 marks the ignored.
     return [scores if kept is None else scores.masked_fill(~kept, -1)], [labels]
 
@@ -128,10 +124,14 @@ def _ranking(name: str, needs_both: bool, scores: list[Tensor], labels: list[Ten
     """One of torchmetrics' measures of a ranking, averaged over the columns for which it is defined."""
     from torchmetrics.functional import classification
 
-    columns = zip(*(torch.cat([piece.cpu() for piece in part]).T for part in (scores, labels)), strict=True)
-    pairs = ((score[score != -1], label[score != -1].long()) for score, label in columns)
-    measure = partial(getattr(classification, name), validate_args=False)
-    areas = [float(measure(s, y)) for s, y in pairs if y.any() and not (needs_both and y.all())]
+    measure, areas = partial(getattr(classification, name), validate_args=False), []
+    occurring = torch.cat([piece if piece.ndim == 1 else piece.nonzero()[:, 1] for piece in labels]).unique()
+    for columns in occurring.split(FEW_CLASSES):
+        truth = torch.cat([piece[:, None] == columns if piece.ndim == 1 else piece[:, columns] for piece in labels])
+        for score, label in zip(torch.cat([piece[:, columns] for piece in scores]).T.cpu(), truth.T.cpu(), strict=True):
+            score, label = score[score != -1], label[score != -1].long()
+            if label.any() and not (needs_both and label.all()):
+                areas.append(float(measure(score, label)))
     return sum(areas) / len(areas) if areas else math.nan
 
 

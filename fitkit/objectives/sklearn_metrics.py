@@ -9,7 +9,7 @@ from torch import Tensor
 from fitkit.objectives.head import Head
 from fitkit.objectives.joining import Pair
 from fitkit.objectives.outputs import sizes_of
-from fitkit.objectives.scores import values_of, wide
+from fitkit.objectives.scores import values_of
 
 
 def reading_of(function: Any) -> str | None:
@@ -42,13 +42,13 @@ def for_sklearn(name: str, reading: str, head: Head, output: Any, target: Any) -
         guesses, truth, kept = values_of(head, output, target)
         if guesses.ndim != 2:
             guesses, truth, kept = guesses.flatten(), truth.flatten(), None if kept is None else kept.flatten()
-        guesses, truth = wide(guesses), wide(truth)
+        guesses, truth = guesses.double(), truth.double()
     else:
         scores, truth, is_binary, kept = head.items(output, target)
         if reading == "scores":
-            guesses = wide(scores.diff()[:, 0] if scores.shape[1] == 2 and not is_binary else scores)
+            guesses = (scores.diff()[:, 0] if scores.shape[1] == 2 and not is_binary else scores).double()
         elif reading == "probabilities":
-            guesses = spec.probabilities(wide(scores))
+            guesses = spec.probabilities(scores.double())
             guesses = guesses[:, 1] if guesses.shape[1] == 2 and not is_binary else guesses
         else:
             guesses = spec.says_yes(scores).long() if is_binary else scores.argmax(dim=1)

@@ -1,6 +1,6 @@
 """A model's optimizers: stepping them, switching their modes, and saving them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fitkit._utils.checks import one_of
+from fitkit._utils.files import differences
 from fitkit._utils.names import abridged, described_options
 from fitkit._utils.types import StateDict
 from fitkit.optim.closures import Closures, step_without_closure
@@ -18,6 +19,7 @@ from fitkit.optim.resetting import is_foreign, reset_optimizer
 
 ALL = "*"  # the glob of a model's only optimizer
 _DENSE_ONLY = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.NAdam, torch.optim.RAdam)
+_SETTINGS = ("params", "param_names", "lr", "momentum", "betas", "weight_decay")
 LEAST_SCALE = 2.0**-24  # forty steps in a row have overflowed by then
 
 
@@ -134,12 +136,37 @@ class Optimizers:
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
-    def contrast(self, state: StateDict) -> tuple[dict[str, object], dict[str, object]]:
-        """The facts of a saved state and of these optimizers, which must be equal for it to load."""
-        saved = state["by_glob"]
+    def load_changed(self, state: StateDict, changed: Collection[str], keeps_rates: bool) -> None:
+        """Take the saved state of each parameter whose optimizer is of the same kind, but keep the present groups.
+
+        A group takes the saved options too, apart from the settings and those that have `changed`.
+        """
+        self.train(state["is_training"])
+        for optimizer in self:
+            saved = {
+                name: (each["state"]["state"].get(place), options)
+                for each in state["by_glob"].values()
+                if each["kind"] == type(optimizer).__name__
+                for names, options in zip(each["groups"], each["state"]["param_groups"], strict=True)
+                for name, place in zip(names, options["params"], strict=True)
+            }
+            own = optimizer.state_dict()
+            for names, group in zip(self._group_names(optimizer), own["param_groups"], strict=True):
+                pairs = zip(group["params"], names, strict=True)
+                own["state"] |= {place: saved[name][0] for place, name in pairs if saved.get(name, (None,))[0]}
+                options: dict[str, Any] = next((saved[name][1] for name in names if name in saved), {})
+                known = getattr(optimizer, "defaults", {}) if keeps_rates else options
+                group |= {key: options[key] for key in (options.keys() & known.keys()) - {*_SETTINGS, *changed}}
+            optimizer.load_state_dict(own)
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def differences(self, training: StateDict) -> dict[str, str]:
+        """How the optimizers of a saved model differ from these, in what must be the same for them to load."""
+        saved = training["optimizers"]["by_glob"]
         there = {_placed(name, glob) for glob, each in saved.items() for group in each["groups"] for name in group}
         here = {_placed(self.names[p], glob) for glob, optimizer in self.by_glob.items() for p in held_by(optimizer)}
-        return (
+        return differences(
             {
                 "optimizer": " and ".join(each["kind"] for each in saved.values()),
                 "optimized alone": sorted(there - here),

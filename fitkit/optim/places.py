@@ -72,9 +72,8 @@ class GroupOption(Setting):
                 group["betas"] = (value, *group["betas"][1:])
             else:
                 group[self.key] = value
-            if self.key == "momentum" and isinstance(optimizer, torch.optim.RMSprop):
-                for parameter in filter(optimizer.state.get, group["params"]):  # it makes these only at its first step
-                    optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+        if self.key == "momentum":
+            add_momentum_buffers(optimizer)
 
     def _is_beta(self, group: dict[str, Any]) -> bool:
         return self.key == "momentum" and "momentum" not in group and "betas" in group
@@ -134,6 +133,13 @@ class LabelSmoothing(Setting):
         for name, loss in settings.objective.heads.losses.items():
             if loss.can_smooth:
                 loss.smoothing = values[name or "loss"]
+
+
+def add_momentum_buffers(optimizer: Optimizer) -> None:
+    """RMSprop makes these only at its first step, and only if it has a momentum by then."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.RMSprop) else ():
+        for parameter in filter(optimizer.state.get, group["params"] if group["momentum"] else ()):
+            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 def _part_of(group: dict[str, Any], indexes: list[int]) -> dict[str, Any]:

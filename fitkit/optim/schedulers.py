@@ -88,18 +88,33 @@ class Scheduler:
             if isinstance(value, int | float | str | Counter) and key[0] != "_" and key not in _MAY_DIFFER_ON_RESUME
         }
 
-    def step(self, updates: int, stretch: float) -> None:
-        """Go on after so many `updates`, in a fit that is `stretch` times as long as was expected."""
+    def details(self) -> dict[str, object]:
+        """The same for the schedulers inside it, and for the functions and lists of each."""
+        found: dict[str, object] = {}
+        for place, part in enumerate([self.torch_scheduler, *private.inner_schedulers(self.torch_scheduler)]):
+            name = f"the scheduler's part {place}" if place else "the scheduler's"
+            if place:
+                options = {key: value for key, value in vars(part).items() if isinstance(value, int | float | Counter)}
+                found[name] = type(part).__name__ + str({key: options[key] for key in options if key[0] != "_"})
+            for function in getattr(part, "lr_lambdas", ())[:1]:
+                found[f"{name} function"] = function
+        return found | {"the scheduler's milestones": private.milestones(self.torch_scheduler)}
+
+    def step(self, place: float | None = None) -> None:
+        """One that spans the fit stays at its end, or goes to the given `place` if the fit has proved longer."""
         scheduler = self.torch_scheduler
-        if self.spans_fit and (stretch > 1 or updates > scheduler.total_steps):
-            scheduler.last_epoch = min(int(updates / stretch), scheduler.total_steps - 1) - 1
+        if self.spans_fit and (place is not None or scheduler.last_epoch >= scheduler.total_steps):
+            scheduler.last_epoch = (
+                min(scheduler.total_steps if place is None else int(place), scheduler.total_steps - 1) - 1
+            )
         scheduler.step()
 
     def state_dict(self) -> StateDict:
         return self.torch_scheduler.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: StateDict) -> None:
-        scheduler, saved = self.torch_scheduler, state
+        scheduler = self.torch_scheduler
+        saved = _with_counters(state, scheduler.state_dict())
         if isinstance(scheduler, lr_scheduler.OneCycleLR) and saved["total_steps"] != scheduler.total_steps:
             # An extended fit carries on from the same step of a longer cycle.
             earlier = {"last_epoch": saved["last_epoch"] - 1}
@@ -129,6 +144,17 @@ def _spanning(spec: str | WarmupCosine, optimizer: Optimizer, updates: int | Non
         return WarmupCosineLR(optimizer, spec.share, updates)
     peaks = [group["lr"] for group in optimizer.param_groups]
     return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=updates, cycle_momentum=False)
+
+
+def _with_counters(saved: Any, fresh: Any) -> Any:
+    """A file holds a Counter as a plain dict."""
+    if isinstance(fresh, Counter):
+        return Counter(saved)
+    if isinstance(fresh, dict) and isinstance(saved, dict):
+        return {key: _with_counters(value, fresh.get(key)) for key, value in saved.items()}
+    if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
+        return list(map(_with_counters, saved, fresh))
+    return saved
 
 
 def _counts_updates(scheduler: object) -> bool:

@@ -8,7 +8,7 @@ table, and know no setting by name.
 import copy
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -133,11 +133,17 @@ class Settings:
         extras = {"ratios": self._ratios, "before_fit": self._before_fit, "exempt": sorted(self.exempt)}
         return copy.deepcopy({"values": values, **extras})
 
-    def load_state_dict(self, state: StateDict) -> None:
-        """A state from inside a fit brings its overrides along, until `end_overrides`."""
-        self._ratios, self.exempt = dict(state["ratios"]), self.exempt | set(state["exempt"])
-        self._before_fit = {name: self._placed(name, values) for name, values in state["before_fit"].items()}
-        for name, values in state["values"].items():
+    def load_state_dict(self, state: StateDict, keep: Collection[str] = ()) -> None:
+        """A state from inside a fit brings its overrides along, until `end_overrides`. Those to `keep` stay as now."""
+
+        def merged(present: dict[str, Values], saved: dict[str, Values]) -> dict[str, Values]:
+            return {n: v for n, v in saved.items() if n not in keep} | {n: v for n, v in present.items() if n in keep}
+
+        self.exempt = self.exempt if "weight_decay" in keep else self.exempt | set(state["exempt"])
+        self._ratios = merged(self._ratios, state["ratios"])
+        before_fit = {name: self._placed(name, values) for name, values in state["before_fit"].items()}
+        self._before_fit = merged(self._before_fit, before_fit)
+        for name, values in merged({}, state["values"]).items():
             if placed := self._placed(name, values):
                 TABLE[name].write(self, placed)
         self.apply_exemption()

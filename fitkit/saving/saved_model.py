@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from fitkit._utils.files import check_same
+from fitkit._utils import private
+from fitkit._utils.files import check_same, differences
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.config.train_setup import TrainSetup
 from fitkit.objectives.heads import Heads
@@ -11,8 +12,10 @@ from fitkit.objectives.heads import Heads
 def model_state(
     module: nn.Module, setup: TrainSetup | None, heads: Heads, feature_names: dict[str, list[str]]
 ) -> StateDict:
+    weights = module.state_dict()
     return {
-        "weights": module.state_dict(),
+        "weights": weights,
+        "layer_versions": private.layer_versions(weights),
         "feature_names": feature_names,
         "outputs": heads.state_dict(),
         "training": setup and setup.state_dict(),
@@ -26,16 +29,20 @@ def check_model_state(path: PathLike, state: StateDict, module: nn.Module, setup
         {f"weight {name}": tuple(getattr(value, "shape", ())) for name, value in side.items() if name not in lazy}
         for side in (state["weights"], weights)
     )
-    there, here = (
-        setup.optimizers.contrast(state["training"]["optimizers"]) if setup and state["training"] else ({}, {})
-    )
-    check_same(path, saved | there, present | here)
+    of_optimizers = setup.optimizers.differences(state["training"]) if setup and state["training"] else {}
+    check_same(path, differences(saved, present) | of_optimizers)
+
+
+def load_weights(state: StateDict, module: nn.Module, strict: bool = True) -> None:
+    """Some layers read a file by the version that wrote it. Version 1 kept none, so the present ones stand in."""
+    versions = state["layer_versions"] or private.layer_versions(module.state_dict())
+    module.load_state_dict(private.with_layer_versions(state["weights"], versions), strict=strict)
 
 
 def load_model_state(state: StateDict, module: nn.Module, setup: TrainSetup | None) -> None:
     if setup and state["training"]:
         setup.load_state_dict(state["training"])
         setup.objective.heads.load_state_dict(state["outputs"])
-    module.load_state_dict(state["weights"])
+    load_weights(state, module)
     if setup and not state["training"]:
         setup.optimizers.forget_weights()

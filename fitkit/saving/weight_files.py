@@ -4,21 +4,23 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from fitkit._utils import files
+from fitkit._utils import files, private
 from fitkit._utils.names import abridged
 from fitkit._utils.types import PathLike, StateDict
+from fitkit.saving.saved_model import load_weights
 
 
 def as_model_state(path: PathLike, stored: object) -> StateDict:
     """A saved model, a checkpoint, or a plain `state_dict` such as `SaveBest` writes."""
     if isinstance(stored, Mapping) and "format" not in stored and any(isinstance(v, Tensor) for v in stored.values()):
-        return {"weights": stored, "feature_names": None, "outputs": None, "training": None}
+        weights = {"weights": stored, "layer_versions": private.layer_versions(stored)}
+        return weights | {"feature_names": None, "outputs": None, "training": None}
     return files.unpack(path, stored, "model", "checkpoint")
 
 
-def load_what_fits(path: PathLike, saved: StateDict, module: nn.Module) -> tuple[set[str], str]:
+def load_what_fits(path: PathLike, state: StateDict, module: nn.Module) -> tuple[set[str], str]:
     """Load the weights that have the module's names and shapes. Returns their names, and a report on the others."""
-    own = module.state_dict()
+    own, saved = module.state_dict(), state["weights"]
     misfits = {
         name: f"{name} ({_shape(saved[name])} there, {_shape(value)} here)"
         for name, value in own.items()
@@ -27,7 +29,7 @@ def load_what_fits(path: PathLike, saved: StateDict, module: nn.Module) -> tuple
     fitting = {name: saved[name] for name in own if name in saved and name not in misfits}
     if not fitting:
         raise ValueError(f"No weight of {path} fits. It has {abridged(saved, 5)}, and the module {abridged(own, 5)}.")
-    module.load_state_dict(fitting, strict=False)
+    load_weights(state | {"weights": fitting}, module, strict=False)
     others = {
         "Of another shape": list(misfits.values()),
         "Not in the file": [name for name in own if name not in saved],
