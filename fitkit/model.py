@@ -32,7 +32,7 @@ from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
 from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
-from fitkit.display.text import printable
+from fitkit.display.text import say
 from fitkit.engine.callback_list import Callbacks
 from fitkit.engine.evaluation import Evaluator, Evaluators
 from fitkit.engine.fit_state import FitState
@@ -167,16 +167,9 @@ class Model:
             **settings: `lr`, `dropout`, `l1`, `max_weight_norm` or `label_smoothing`, as for `set`.
         """
         self._check_idle("compile")
+        own_step = getattr(self.train_step, "__func__", self.train_step) if self._overrides("train_step") else None
         options = TrainOptions(
-            augment,
-            scheduler,
-            clip_grad_norm,
-            accumulate,
-            precision,
-            torch_compile,
-            fast,
-            prepare,
-            self._overrides("train_step"),
+            augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast, prepare, own_step
         )
         heads = Heads(self.module, loss, loss_weights, outputs, ignore_index, shift_labels, augment is not None)
         heads.inherit(self._heads)
@@ -389,6 +382,7 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
+            files.check_no_checkpoint(path)
             with self._final_weights():
                 state = model_state(self.module, self._setup, self._heads, self._feature_names)
                 files.write_tensors(path, files.pack("model", state))
@@ -401,13 +395,13 @@ class Model:
         self._check_idle("load")
         state = as_model_state(path, join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model")))
         if not flag("strict", strict):
-            loaded, report = load_what_fits(path, state["weights"], self.module)
+            loaded, report = load_what_fits(path, state, self.module)
             if state["feature_names"] and next(iter(self.module.state_dict())) in loaded:  # the first layer reads them
                 self._feature_names = {name: known for name, known in state["feature_names"].items() if name[0] == "x"}
             if self._setup:
                 self._setup.optimizers.forget_weights()
             if is_first_rank():
-                print(printable(report))
+                say(report)
             return self
         check_model_state(path, state, self.module, self._setup)
         load_model_state(state, self.module, self._setup)
@@ -487,7 +481,7 @@ class Model:
         return RNGState(self.device, source.generator) if self._fit_state else None
 
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
-        schema = InputSchema(self.module, self.device, dict(self._feature_names), check_finite)
+        schema = InputSchema(self.module, self.device, dict(self._feature_names), flag("check_finite", check_finite))
         if self._setup:
             schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
         if setup:

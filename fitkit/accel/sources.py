@@ -56,6 +56,9 @@ class FastSource(Source):
     def rows_read(self) -> int | None:
         return self.plain.rows_read
 
+    def fingerprint(self) -> dict[str, Any]:
+        return self.plain.fingerprint()
+
     def pass_hooks(self, name: str) -> list[Callable[..., object]]:
         return self.plain.pass_hooks(name)
 

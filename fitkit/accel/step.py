@@ -12,7 +12,7 @@ from fitkit.accel.masks import Masks
 from fitkit.accel.passes import BUFFER_BYTES
 from fitkit.accel.purity import PureCode, inspect_loss
 from fitkit.accel.threads import ThreadLimit
-from fitkit.accel.trace_cache import TraceCache
+from fitkit.accel.trace_cache import MOST_BYTES, TraceCache
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch
 from fitkit.engine.accumulation import MicroBatch
@@ -66,7 +66,8 @@ class FastStep:
         if gradients is not self._static:
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient
-            self._static = gradients
+            # Large gradients come from no replay, and must not be held while the next ones are computed.
+            self._static = gradients if self._cache.parameter_bytes <= MOST_BYTES else []
             self.watch.undo_before_user_code(self._hand_over)
         return result
 

@@ -1,5 +1,7 @@
 """One thread for a tiny network, where waking a second takes longer than the work."""
 
+import threading
+
 import torch
 
 from fitkit.accel.watch import UserCodeWatch
@@ -14,11 +16,13 @@ class ThreadLimit:
     def __init__(self, watch: UserCodeWatch) -> None:
         self._watch = watch
         self._usual: int | None = None
+        # A new thread starts with the number that was set last, so only one thread may lower and restore it.
+        self._may_lower = threading.current_thread() is threading.main_thread()
 
     def choose(self, work: int) -> None:
         if work > TINY:
             self._restore()
-        elif self._usual is None:
+        elif self._usual is None and self._may_lower:
             self._watch.undo_before_user_code(self._restore)
             self._usual = torch.get_num_threads()
             torch.set_num_threads(1)

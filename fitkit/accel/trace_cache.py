@@ -53,7 +53,7 @@ class TraceCache:
         self.function, self.inspect, self.watch, self.device, self.masks = function, inspect, watch, device, masks
         self.code: PureCode | None = None
         self.threads = threads if device.type == "cpu" else None
-        self.version = self._parameter_bytes = 0
+        self.version = self.parameter_bytes = 0
         self._checked_at: int | None = None
         self._replays: dict[Hashable, Replay] = {}
         self._seen: set[Hashable] = set()
@@ -84,7 +84,7 @@ class TraceCache:
         self._calls += 1
         inputs, key = _inputs_and_key(batch)
         if self.threads:
-            self.threads.choose(self._parameter_bytes * sum(map(_BYTES, inputs)))
+            self.threads.choose(self.parameter_bytes * sum(map(_BYTES, inputs)))
         if replay := self._replays.get(key):
             if not replay.needs_check(inputs):
                 return replay.run(*inputs)
@@ -98,7 +98,7 @@ class TraceCache:
     def _inspect(self) -> None:
         self.code = code = self.inspect() if self.device.type in ("cpu", "cuda") else None
         tensors = code.guards.tensors.values() if code else ()
-        self._parameter_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, nn.Parameter))
+        self.parameter_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, nn.Parameter))
         if code is None or self.device.type != "cpu":
             self._is_rewritten = False
         elif self.masks:

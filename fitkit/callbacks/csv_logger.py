@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from fitkit._utils.checks import flag
 from fitkit._utils.types import PathLike
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.history import csv_bytes
@@ -24,11 +25,12 @@ class CSVLogger(Callback):
     priority: float = Priority.OUTPUT
 
     def __init__(self, path: PathLike, overwrite: bool = False) -> None:
-        self.path, self.overwrite = Path(path), overwrite
+        self.path = self._file = Path(path)
+        self.overwrite = flag("overwrite", overwrite)
         self._header: list[str] = []
 
     def on_setup(self) -> None:
-        self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
+        self._file = self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
         self._header = []
 
     @read_only
@@ -44,14 +46,14 @@ class CSVLogger(Callback):
         history = self.model.fit_state.history
         if self.model.fit_state.dist.rank:
             return
-        if list(history) != self._header or not self.path.exists():
-            history.to_csv(self.path)
+        if list(history) != self._header or not self._file.exists():
+            history.to_csv(self._file)
             self._header = list(history)
             return
-        size = self.path.stat().st_size
+        size = self._file.stat().st_size
         try:
-            with self.path.open("ab") as file:
+            with self._file.open("ab") as file:
                 file.write(csv_bytes([[epoch, *history.row(epoch).values()]]))
         except OSError:
-            os.truncate(self.path, size)  # no half of a row
+            os.truncate(self._file, size)  # no half of a row
             raise

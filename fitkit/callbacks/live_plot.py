@@ -1,7 +1,7 @@
 """Drawing the curves while training."""
 
 import time
-from pathlib import Path
+from contextlib import suppress
 
 from fitkit._utils import files
 from fitkit._utils.types import PathLike
@@ -29,8 +29,9 @@ class LivePlot(Callback):
     def on_setup(self) -> None:
         if self.path is None and not notebook.is_active():
             raise ValueError("Outside a notebook, LivePlot needs a file to draw to: LivePlot(path='curves.png').")
-        if self.path is not None:
-            files.check_writable(Path(self.path))
+        self._file = None if self.path is None else files.resolved(self.path)
+        if self._file is not None:
+            files.check_writable(self._file)
         self._output = notebook.Output()
         self._next_time = 0.0
 
@@ -48,7 +49,8 @@ class LivePlot(Callback):
         from fitkit.display import figures, plots
 
         fit = self.model.fit_state
-        if fit.dist.rank == 0:
-            figure = plots.draw({"": fit.history}, self.names, self.path, None, in_pyplot=False)
-            if self.path is None:
-                self._output.show({"image/png": figures.as_png(figure), "text/plain": repr(figure)})
+        with suppress(OSError):  # a picture that cannot be written is no reason to stop training
+            if fit.dist.rank == 0:
+                figure = plots.draw({"": fit.history}, self.names, self._file, None, in_pyplot=False)
+                if self._file is None:
+                    self._output.show({"image/png": figures.as_png(figure), "text/plain": repr(figure)})

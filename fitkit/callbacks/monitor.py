@@ -1,10 +1,11 @@
 """The one rule for "is this epoch better", shared by every callback that watches a value."""
 
 import math
+import re
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
 
-from fitkit._utils.checks import number, one_of
+from fitkit._utils.checks import flag, number, one_of
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.engine.callback import Callback, Logs, Priority
@@ -34,7 +35,7 @@ class Monitor(Callback):
         if not isinstance(monitor, str):
             raise TypeError(f"monitor must be a logged name such as 'val_loss', got {monitor!r}.")
         one_of("mode", mode, ("auto", "min", "max"))
-        self.monitor, self.mode, self.consecutive = monitor, mode, consecutive
+        self.monitor, self.mode, self.consecutive = monitor, mode, flag("consecutive", consecutive)
         self.min_delta = number("min_delta", min_delta)
         self.standing = Standing()
 
@@ -80,7 +81,14 @@ class Monitor(Callback):
         return {"standing": asdict(self.standing)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.standing = Standing(**state["standing"])
+        if self._is_comparable():
+            self.standing = Standing(**state["standing"])
+
+    def _is_comparable(self) -> bool:
+        """Whether the values from before a resume still measure the same thing."""
+        return not any(
+            re.search("validation|loss|ignore_index|shift", name) for name in self.model.fit_state.differences
+        )
 
     def _sign(self) -> int:
         mode = direction_of(self.monitor, self.model.fit_state.metrics) if self.mode == "auto" else self.mode

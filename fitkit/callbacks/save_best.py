@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fitkit._utils import files
+from fitkit._utils.checks import flag
 from fitkit._utils.types import PathLike
 from fitkit.callbacks.monitor import Mode, Monitor
 from fitkit.engine.callback import Logs, Priority, read_only
@@ -30,11 +31,12 @@ class SaveBest(Monitor):
 
     def __init__(self, path: PathLike, monitor: str = "val_loss", mode: Mode = "auto", overwrite: bool = False) -> None:
         super().__init__(monitor, mode)
-        self.path, self.overwrite = Path(path), overwrite
+        self.path = self._file = Path(path)
+        self.overwrite = flag("overwrite", overwrite)
 
     def on_setup(self) -> None:
         super().on_setup()
-        self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
+        self._file = self.model.fit_state.claim_file(self.path, type(self).__name__, self.overwrite)
 
     @read_only
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
@@ -46,4 +48,4 @@ class SaveBest(Monitor):
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
             weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})
-            files.write_tensors(self.path, weights)
+            files.write_tensors(self._file, weights)

@@ -65,7 +65,21 @@ class Schedule(Callback):
     def on_setup(self) -> None:
         fit = self.model.fit_state
         self._overrides = {name: fit.override(name, by="a Schedule") for name in self.settings}
+        for name, course in self.settings.items():
+            described = (
+                course if callable(course) else repr(sorted(course.items()) if isinstance(course, Mapping) else course)
+            )
+            fit.require_on_resume(f"the Schedule of {name}", described, if_saved=True)
         fit.add_finalizer(self._conclude)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        """Where the script has changed on a resume, the changes that are past hold as it has them now."""
+        fit = self.model.fit_state
+        for name in self.settings.keys() & fit.changed_settings:
+            if isinstance(course := self.settings[name], Mapping) and (
+                past := [at for at in course if at <= fit.epoch]
+            ):
+                self._overrides[name].set(course[max(past)])
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         changed = False

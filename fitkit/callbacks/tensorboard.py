@@ -26,13 +26,13 @@ class TensorBoard(Callback):
     priority: float = Priority.OUTPUT
 
     def __init__(self, log_dir: PathLike) -> None:
-        self.log_dir = Path(log_dir)
+        self.log_dir = self._folder = Path(log_dir)
         self._writer: SummaryWriter | None = None
 
     def on_setup(self) -> None:
         require("tensorboard", "TensorBoard")
-        fit = self.model.fit_state
-        fit.dist.on_first_rank(lambda: files.check_writable(self.log_dir / "events"))
+        fit, self._folder = self.model.fit_state, files.resolved(self.log_dir)
+        fit.dist.on_first_rank(lambda: files.check_writable(self._folder / "events"))
         fit.add_finalizer(self._close)
 
     @read_only
@@ -43,7 +43,7 @@ class TensorBoard(Callback):
         if fit.dist.rank:
             return
         # On a resume, hide the epochs that were logged after the checkpoint.
-        self._writer = self._writer or SummaryWriter(self.log_dir, purge_step=epoch if fit.is_resumed else None)
+        self._writer = self._writer or SummaryWriter(self._folder, purge_step=epoch if fit.is_resumed else None)
         for name, value in fit.history.row(epoch).items():
             if isinstance(value, int | float):
                 self._writer.add_scalar(name, value, epoch)

@@ -41,18 +41,28 @@ class TorchScheduler(Callback):
             suffix = f" of {glob}" * (len(self.model.optimizers) > 1)
             for name, value in scheduler.identity().items():
                 fit.require_on_resume(name + suffix, value)
+            for name, value in scheduler.details().items():
+                fit.require_on_resume(name + suffix, value, if_saved=True)
             self._schedulers[f"scheduler{suffix}"] = scheduler
         if any(scheduler.cycles_momentum for scheduler in self._schedulers.values()):
             fit.override("momentum", by="the scheduler")
         per_step = [scheduler for scheduler in self._schedulers.values() if scheduler.is_per_step]
 
-        def step(updates: int) -> None:
+        def step(_: int) -> None:
             for scheduler in per_step:
-                scheduler.step(updates, self._stretch)
+                scheduler.step(fit.step / self._stretch if self._stretch > 1 else None)
 
         # torch's own schedulers change only numbers that every update reads anew, so there is nothing to look for.
         if per_step:
             vars(self)["on_optimizer_step"] = step if any(each.runs_user_code for each in per_step) else read_only(step)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        """Where the script has changed on a resume, the schedulers take their steps so far again."""
+        fit = self.model.fit_state
+        for scheduler in self._schedulers.values() if "lr" in fit.changed_settings else ():
+            updates = fit.completed_epochs * self._per_epoch if self._per_epoch else fit.step
+            for _ in range(0 if scheduler.needs_loss else updates if scheduler.is_per_step else fit.completed_epochs):
+                scheduler.step()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if epoch == 1 and self._per_epoch:
@@ -69,5 +79,5 @@ class TorchScheduler(Callback):
 
     def load_state_dict(self, state: StateDict) -> None:
         self._stretch = state.get("stretch", 1.0)
-        for name, scheduler in self._schedulers.items():
+        for name, scheduler in () if "lr" in self.model.fit_state.changed_settings else self._schedulers.items():
             scheduler.load_state_dict(state[name])

@@ -9,6 +9,7 @@ from fitkit.data.dist import is_first_rank
 from fitkit.display import notebook
 from fitkit.display.screens import NotebookScreen, PlainScreen, Rows, Screen, TerminalScreen
 from fitkit.display.sentences import closing_line, opening_line
+from fitkit.display.text import showing
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 
 Verbose: TypeAlias = int | Literal["auto"]
@@ -38,12 +39,14 @@ class Progress(Callback):
     @read_only
     def on_train_begin(self, logs: Logs) -> None:
         fit = self.model.fit_state
-        kind = NotebookScreen if notebook.is_active() else TerminalScreen if sys.stdout.isatty() else PlainScreen
-        self._screen = kind(fit.history, fit.epochs)
         self._start = self._last_row_time = time.monotonic()
         self._next_redraw = self._start + REDRAW_SECONDS
         self._last_row, self._best = fit.completed_epochs, fit.history.best_epoch
-        self._screen.say(opening_line(fit, self.model.module, self.model.device))
+        line = opening_line(fit, self.model.module, self.model.device)
+        with showing():
+            kind = NotebookScreen if notebook.is_active() else TerminalScreen if sys.stdout.isatty() else PlainScreen
+            self._screen = kind(fit.history, fit.epochs)
+            self._screen.say(line)
 
     @read_only
     def on_optimizer_step(self, step: int) -> None:
@@ -66,15 +69,18 @@ class Progress(Callback):
         if self._screen:
             if self._last_row != fit.completed_epochs:
                 self._waiting.append((fit.completed_epochs, self._best == fit.completed_epochs))
-            self._screen.draw(self._waiting, None)
-            self._screen.close(closing_line(fit, time.monotonic() - self._start))
+            line = closing_line(fit, time.monotonic() - self._start)
+            with showing():
+                self._screen.draw(self._waiting, None)
+                self._screen.close(line)
 
     def _redraw(self) -> None:
-        assert self._screen is not None
         fit = self.model.fit_state
         shows_bar = self.with_bar and not isinstance(self._screen, PlainScreen) and fit.completed_epochs < fit.epochs
         place = fit.completed_epochs + 1, fit.batch, fit.batches_per_epoch
-        self._screen.draw(self._waiting, place if shows_bar else None)
+        with showing():
+            if self._screen:
+                self._screen.draw(self._waiting, place if shows_bar else None)
         self._waiting, self._next_redraw = [], time.monotonic() + REDRAW_SECONDS
 
     def _is_best(self, epoch: int) -> bool:

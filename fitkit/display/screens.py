@@ -6,7 +6,7 @@ from typing import Any
 
 from fitkit.display import notebook
 from fitkit.display.tables import escape, history_table
-from fitkit.display.text import format_duration, format_value, printable
+from fitkit.display.text import encodable, format_duration, format_value, printable, say
 from fitkit.history import History
 from fitkit.optim.settings import TABLE
 
@@ -40,7 +40,7 @@ class PlainScreen(Screen):
     """Lines that stand alone, for logs and grep."""
 
     def say(self, line: str) -> None:
-        print(printable(line), flush=True)
+        say(line)
 
     def draw(self, rows: Rows, place: Place | None) -> None:
         for epoch, is_best in rows:
@@ -62,7 +62,7 @@ class TerminalScreen(Screen):
         self._bar_epoch = 0
 
     def say(self, line: str) -> None:
-        self.console.print(printable(line))
+        self.console.print(encodable(printable(line)))
 
     def draw(self, rows: Rows, place: Place | None) -> None:
         if self._bar is not None and (rows or place is None or place[0] != self._bar_epoch):
@@ -85,7 +85,7 @@ class TerminalScreen(Screen):
 
         def line(first: object, cells: list[str]) -> str:
             aligned = (cell.rjust(widths[name]) for name, cell in zip(names, cells, strict=True))
-            return "  ".join([str(first).rjust(widths["epoch"]), *aligned])
+            return encodable("  ".join([str(first).rjust(widths["epoch"]), *aligned]))
 
         if names != self._header:
             self._header = names

@@ -62,6 +62,8 @@ def _stall(plateau: Plateau) -> str:
 def _weights(outcome: Outcome, best_epoch: int | None, completed_epochs: int) -> str:
     if outcome.weights == "best" and best_epoch:
         return f"the weights of epoch {best_epoch}, the best"
+    if outcome.weights == "best_left":
+        return f"the weights of epoch {outcome.kept_epoch}, the best that could still be restored"
     if outcome.weights == "epoch_start":
         return f"the weights from the start of epoch {completed_epochs + 1}"
     return f"the {outcome.weights} weights"

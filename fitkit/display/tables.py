@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fitkit.display.text import count_of, format_value, printable
+from fitkit.display.text import count_of, encodable, format_value, printable
 from fitkit.history import History
 
 HISTORY_EDGE_ROWS = 5
@@ -28,17 +28,17 @@ class Table:
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for place, name in enumerate(self.header):
             is_text = place < self.text_columns
-            grid.add_column(text.Text(printable(name)), justify="left" if is_text else "right", overflow="fold")
+            grid.add_column(text.Text(_shown(name)), justify="left" if is_text else "right", overflow="fold")
         for place, row in enumerate(self.rows):
-            grid.add_row(*(text.Text(printable(cell)) for cell in row), style="bold" * (place in self.bold_rows))
-        return console.Group(grid, *(text.Text(printable(line)) for line in self.caption.splitlines()))
+            grid.add_row(*(text.Text(_shown(cell)) for cell in row), style="bold" * (place in self.bold_rows))
+        return console.Group(grid, *(text.Text(_shown(line)) for line in self.caption.splitlines()))
 
     def as_text(self) -> str:
         from rich.console import Console
 
         buffer = io.StringIO()
         Console(file=buffer, width=160, force_jupyter=False, color_system=None).print(self.as_rich())
-        return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+        return encodable("\n".join(line.rstrip() for line in buffer.getvalue().splitlines()))
 
     def as_html(self) -> str:
         def cells(tag: str, row: Sequence[str]) -> str:
@@ -50,6 +50,10 @@ class Table:
         body = "".join(f"<tr{style}>{cells('td', row)}</tr>" for style, row in zip(styles, self.rows, strict=True))
         table = f"<table><thead><tr>{cells('th', self.header)}</tr></thead><tbody>{body}</tbody></table>"
         return table + "".join(f"<p>{escape(line)}</p>" for line in self.caption.splitlines())
+
+
+def _shown(text: str) -> str:
+    return encodable(printable(text))
 
 
 def escape(text: str) -> str:

@@ -1,5 +1,41 @@
 """Numbers and the user's names as text."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_IN_ASCII = str.maketrans({"±": "+/-", "─": "-", "…": "..."})
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    """Around anything that is only shown. Whatever goes wrong with that must not end a fit."""
+    try:
+        yield
+    except (BrokenPipeError, SystemExit) as error:  # rich exits on a broken pipe
+        if not isinstance(error, BrokenPipeError) and not isinstance(error.__context__, BrokenPipeError):
+            raise
+        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())  # or Python would fail again as it flushes at exit
+    except Exception:
+        pass
+
+
+def say(line: str) -> None:
+    with showing():
+        print(encodable(printable(line)), flush=True)
+
+
+def encodable(text: str) -> str:
+    """With stand-ins for the characters that stdout cannot write."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        return text.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    return text
+
 
 def printable(text: object) -> str:
     """With control characters spelled out, so that a name cannot steer a terminal."""

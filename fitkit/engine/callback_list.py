@@ -25,6 +25,7 @@ class Hook:
         self.name, self.priority, self._method = name, callback.priority, getattr(callback, name)
         function = getattr(self._method, "__func__", self._method)
         self.is_overridden = function is not getattr(Callback, name)
+        self.is_users = not str(getattr(function, "__module__", "")).startswith("fitkit.")
         self._signal = do_nothing if getattr(function, "read_only_hook", None) is function else signal
         self._running = running
 

@@ -1,10 +1,11 @@
 """Averaging the gradients over the processes of a job."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fitkit._utils.module_index import ModuleIndex
 from fitkit.config.train_setup import TrainSetup
@@ -14,29 +15,48 @@ from fitkit.objectives.forward import Result
 
 
 class DataParallel:
-    """Computes the loss through DistributedDataParallel, which then averages the gradients."""
+    """Computes the loss through DistributedDataParallel, which averages the gradients during the backward pass.
+
+    That cannot serve reentrant activation checkpointing. So the first update is averaged afterwards instead, and if
+    its graph has such a checkpoint, so are all the others.
+    """
 
     def __init__(self, setup: TrainSetup, dist: DistContext, compute: Callable[[Batch], Result]) -> None:
-        dist.share_weights(setup.module)
-        self._whole = _ModuleAndLoss(setup, compute)
+        dist.share_weights(setup.module, setup.objective.loss_module)
+        self.dist, self._whole = dist, _ModuleAndLoss(setup, compute)
         self._index = ModuleIndex(self._whole)
-        self._wrap()
+        self._wrapped: Any = None
+        self._wrapped_for: list[nn.Parameter] = []
+        self._may_wrap = self._is_reentrant = False
 
     def __call__(self, batch: Batch) -> Result:
-        return dict(self._wrapped(batch))
+        if self._wrapped:
+            return dict(self._wrapped(batch))
+        result: Result = self._whole(batch)
+        self._is_reentrant = self._is_reentrant or _has_reentrant_checkpoint(result["loss"].grad_fn)
+        return result
 
-    def syncing(self, is_last: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def syncing(self, is_last: bool) -> Iterator[None]:
         """The context of one forward and backward pass. Only the last of an update averages the gradients."""
-        if list(map(id, self._trainable())) != list(map(id, self._wrapped_for)):
-            self._wrap()  # DistributedDataParallel fixes the trainable parameters when it is built
-        return nullcontext() if is_last else self._wrapped.no_sync()
+        trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
+        if self._may_wrap and list(map(id, trainable)) != list(map(id, self._wrapped_for)):
+            self._wrapped_for = trainable  # DistributedDataParallel fixes them when it is built
+            self._wrapped = nn.parallel.DistributedDataParallel(self._whole, find_unused_parameters=True)
+        with nullcontext() if is_last or not self._wrapped else self._wrapped.no_sync():
+            yield
+        if is_last and not self._wrapped:
+            self.dist.average_gradients(trainable)
+            self.dist.share_buffers(self._whole)
+            self._may_wrap = not self.dist.sum(self._is_reentrant)
 
-    def _trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
-
-    def _wrap(self) -> None:
-        self._wrapped_for = self._trainable()
-        self._wrapped = nn.parallel.DistributedDataParallel(self._whole, find_unused_parameters=True)
+    def add_gradient_of(self, penalty: Tensor) -> None:
+        """A penalty is the same on every process. It bypasses the average, which expects none on unused weights."""
+        trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
+        gradients = torch.autograd.grad(penalty, trainable, allow_unused=True)
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
 class _ModuleAndLoss(nn.Module):
@@ -50,3 +70,14 @@ class _ModuleAndLoss(nn.Module):
 
     def forward(self, batch: Batch) -> Result:
         return self.compute(batch)
+
+
+def _has_reentrant_checkpoint(root: Any) -> bool:
+    waiting, seen = [root], {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return False

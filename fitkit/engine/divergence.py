@@ -1,11 +1,9 @@
 """Noticing that the weights have stopped being finite, and going back to some that were."""
 
-import torch
 from torch import Tensor, nn
 
-from fitkit._utils import private
 from fitkit._utils.module_index import ModuleIndex
-from fitkit._utils.snapshot import are_finite, restore_snapshot
+from fitkit._utils.snapshot import are_finite, copies_of, restore_snapshot
 
 
 class FiniteGuard:
@@ -16,13 +14,7 @@ class FiniteGuard:
         self._copies: dict[str, Tensor] = {}
 
     def save(self) -> None:
-        live = self._changeable()
-        tensors, copies = list(live.values()), list(self._copies.values())
-        with torch.no_grad():
-            if live and live.keys() == self._copies.keys() and all(map(Tensor.is_same_size, tensors, copies)):
-                private.copy_each(copies, tensors)
-            else:
-                self._copies = {name: tensor.clone() for name, tensor in live.items()}
+        self._copies = copies_of(self._changeable(), self._copies)
 
     def is_intact(self) -> bool:
         live = self._changeable()
@@ -35,7 +27,9 @@ class FiniteGuard:
     def has_moved(self) -> bool:
         parameters = self._index.parameters.items()
         return any(
-            name not in self._copies or not p.equal(self._copies[name]) for name, p in parameters if p.requires_grad
+            name not in self._copies or not p.equal(self._copies[name].to(p.device))
+            for name, p in parameters
+            if p.requires_grad
         )
 
     def restore(self) -> None:

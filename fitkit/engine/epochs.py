@@ -35,6 +35,7 @@ class EpochIterator:
         self.earlier_epochs = self._announced = self._passes = self._taken_in_pass = self._taken_in_epoch = 0
         self._pass: Iterator[tuple[Batch, bool]] | None = None
         self._rng_at_pass_start: StateDict | None = None
+        self._has_failed = False
 
     def __iter__(self) -> Iterator[tuple[Batch, bool]]:
         """The rest of the present epoch, as `Source.read` gives batches."""
@@ -42,10 +43,14 @@ class EpochIterator:
             if self._pass is _FINISHED:
                 return
             batches = self._pass or self._begin_pass()
-            for batch in islice(batches, self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch):
-                self._taken_in_pass += 1
-                self._taken_in_epoch += 1
-                yield batch
+            try:
+                for batch in islice(batches, self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch):
+                    self._taken_in_pass += 1
+                    self._taken_in_epoch += 1
+                    yield batch
+            except Exception:
+                self._has_failed = True
+                raise
             if self._taken_in_epoch == self.steps_per_epoch:
                 return
             if not self._taken_in_pass:
@@ -63,6 +68,13 @@ class EpochIterator:
         """Tell the source of a pass that is due, before the hooks run, so that one of those can have the last word."""
         if self._pass is None:
             self._announce(self._passes + 1)
+
+    def rewind(self, window: int) -> bool:
+        """If the source has failed, go back to the first batch of the update under way. Returns whether it could."""
+        if not self._has_failed or (unused := self._taken_in_epoch % window) > self._taken_in_pass:
+            return False
+        self._taken_in_pass, self._taken_in_epoch = self._taken_in_pass - unused, self._taken_in_epoch - unused
+        return True
 
     def end_epoch(self) -> None:
         self._taken_in_epoch = 0

@@ -2,9 +2,12 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Literal
 
-from fitkit._utils.checks import one_of
+from torch import Tensor
+
+from fitkit._utils.checks import flag, one_of
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
@@ -91,6 +94,21 @@ class FitState:
         return self._loop.is_cut_short
 
     @property
+    def is_interrupted(self) -> bool:
+        """Whether Ctrl-C or SIGTERM is waiting, and will end the fit after these hooks. This is the moment to save."""
+        return self._loop.is_interrupted
+
+    @property
+    def differences(self) -> Mapping[str, str]:
+        """From `on_train_begin` of a resume that is not strict: how the script differs from the checkpoint."""
+        return self._loop.serializer.differences
+
+    @property
+    def changed_settings(self) -> set[str]:
+        """The settings that those differences concern. They keep the values that they have after `on_train_begin`."""
+        return self._loop.serializer.changed_settings
+
+    @property
     def is_saved(self) -> bool:
         """Whether a callback at priority `CHECKPOINT` may save the fit."""
         return self._loop.is_saved
@@ -153,15 +171,26 @@ class FitState:
             raise TypeError(f"add_finalizer takes a function of no arguments, got {function!r}.")
         self._loop.finalizers.append(function)
 
-    def claim_file(self, path: PathLike, by: str, overwrite: bool = False) -> None:
-        """Say in `on_setup` that you will write a file. The fit is refused if that would replace an earlier run's."""
-        self._check_in_setup("claim_file")
-        self._loop.serializer.files.claim(path, by, overwrite)
+    def claim_file(self, path: PathLike, by: str, overwrite: bool = False) -> Path:
+        """Say in `on_setup` that you will write a file, and get its absolute path, which is locked for this fit.
 
-    def require_on_resume(self, name: str, value: object) -> None:
-        """Say in `on_setup` that a checkpoint of this fit may only be resumed with the same value."""
+        The fit is refused if another is writing that file, or if it would replace an earlier run's.
+        """
+        self._check_in_setup("claim_file")
+        return self._loop.serializer.files.claim(path, by, flag("overwrite", overwrite))
+
+    def require_on_resume(self, name: str, value: object, *, if_saved: bool = False) -> None:
+        """Say in `on_setup` that a checkpoint of this fit may only be resumed with the same value.
+
+        With `if_saved`, a checkpoint that lacks it is accepted, and the value may be a function.
+        """
         self._check_in_setup("require_on_resume")
-        self._loop.serializer.identity[name] = value
+        identity = self._loop.serializer.identity
+        (identity.optional if if_saved else identity.required)[name] = value
+
+    def resumed_weights(self) -> dict[str, Tensor]:
+        """In `on_train_begin` of a resume: the parameters and buffers that are about to be loaded."""
+        return self._loop.serializer.saved_weights()
 
     def state_dict(self, path: PathLike | None = None) -> StateDict:
         """The whole fit, for `torch.save`. As in torch, its tensors are live. All processes must call this together.
@@ -175,12 +204,12 @@ class FitState:
             )
         return self._loop.serializer.state_dict(path)
 
-    def resume(self, state: StateDict, path: PathLike | None = None) -> None:
-        """Ask in `on_setup` to go on from a `state_dict`, or one just read from `path`. Another run's is refused."""
+    def resume(self, state: StateDict, path: PathLike | None = None, *, strict: bool = True) -> None:
+        """Ask in `on_setup` to go on from a `state_dict`, or one just read from `path`. `strict` is `Checkpoint`'s."""
         self._check_in_setup("resume")
         if not isinstance(state, dict):
             raise TypeError(f"resume takes a state_dict, as in resume(torch.load(path), path); got {state!r:.80}.")
-        self._loop.serializer.request(state if path else copy.deepcopy(state), path)  # the fit writes to its tensors
+        self._loop.serializer.request(state if path else copy.deepcopy(state), path, strict)  # the fit writes to it
 
     def _check_in_setup(self, method: str) -> None:
         if (hooks := [hook.name for hook in self._running]) != ["on_setup"]:

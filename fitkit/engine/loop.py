@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -9,8 +10,10 @@ from typing import Protocol
 
 import torch
 
+from fitkit._utils.cleanup import call_each
 from fitkit._utils.modes import Modes
-from fitkit._utils.rng import RNGState, derive_seed
+from fitkit._utils.rng import RNGState
+from fitkit._utils.signals import Signals
 from fitkit._utils.types import Stateful
 from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainSetup
@@ -31,7 +34,8 @@ from fitkit.objectives.mistakes import refusing_unregistered_layers
 from fitkit.optim.resetting import reset_optimizer
 from fitkit.optim.update_check import UpdateCheck
 from fitkit.outcome import Outcome, StopReason
-from fitkit.saving.serializer import FitSerializer, identity
+from fitkit.saving.identity import Identity
+from fitkit.saving.serializer import FitSerializer
 
 _FIRST_REASONS: tuple[StopReason, ...] = ("early_stopping", "time_limit")
 
@@ -61,13 +65,12 @@ class FitLoop:
         self.step, self.evaluators = step, evaluators
         self.callbacks = CallbackList(callbacks, step.before_user_code)
         self.history, self.position, self.epoch_logs = History(), Position(), EpochLogs()
-        self.seed = self._seed_for_rank()
+        self.seed = data.dist.own_seed(config.seed, setup.epochs_trained)
         self.rng = RNGState(setup.device, data.train.generator)
         self.batches = EpochIterator(data.train, config.steps_per_epoch, setup.device, self.seed, step.before_user_code)
         self.batches.earlier_epochs = setup.epochs_trained
-        self.class_weights = None
-        if config.class_weight is not None:
-            self.class_weights = ClassWeights(config.class_weight, data, setup.objective)
+        weights = config.class_weight
+        self.class_weights = None if weights is None else ClassWeights(weights, data, setup.objective)
         self.accumulation = Accumulation(setup, data.dist, self.class_weights, step.before_user_code)
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code, setup.held)
@@ -76,17 +79,20 @@ class FitLoop:
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
         self.is_saved = any(each.priority >= Priority.CHECKPOINT for each in self.callbacks.by_name.values())
-        self.is_cut_short = False
+        self.is_cut_short = self.is_interrupted = self._is_validating = False
+        self.signals = Signals([signal.SIGINT, *[signal.SIGTERM] * self.is_saved], self._may_interrupt)
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
         shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout, "updates": self.updates}
         # The generators load last, since `batches` draws from them to find its place.
         own: dict[str, Stateful] = {"logs": self.epoch_logs, "metrics": self.metrics, "batches": self.batches}
-        facts = identity(setup, config, data, self.class_weights)
-        self.serializer = FitSerializer(setup, data, facts, shared, own | {"rng": self.rng})
+        identity = Identity(setup, config, data, self.class_weights)
+        self.serializer = FitSerializer(identity, shared, own | {"rng": self.rng})
 
     def fit(self) -> History:
         with ExitStack() as stack:
+            stack.enter_context(self.signals)
+            stack.callback(self.serializer.files.release)
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.modes.kept())
             stack.callback(self.setup.settings.end_overrides)
@@ -95,7 +101,7 @@ class FitLoop:
             stack.callback(self._finalize)
             self.model.stop_training = False
             self.callbacks.call("on_setup")
-            self.serializer.check(self.config.epochs)
+            self.serializer.check(self.config.epochs, self.is_saved)
             try:
                 self._begin()
                 while self.position.completed_epochs < self.config.epochs and not self.model.stop_training:
@@ -103,6 +109,7 @@ class FitLoop:
                 if self.position.step and self.reason_to_stop() in (None, "early_stopping"):
                     self.updates.check(self.setup.options.has_own_step)
             except BaseException as error:
+                self.signals.is_ending = True
                 self._note_failure(error)
                 raise
             else:
@@ -120,13 +127,16 @@ class FitLoop:
     def _begin(self) -> None:
         model, history = self.model, self.history
         model.history, model.epoch = history, self.position.completed_epochs
-        history.start(self.setup.settings.logged())
+        if not self.serializer.is_resumed:
+            history.start(self.setup.settings.logged())
         self.modes.train()
         self.callbacks.call("on_train_begin", {})
         if self.serializer.is_resumed:
             self.serializer.load()
-            # More epochs extend a fit, unless it has stopped early.
-            history.stop_reason = "early_stopping" if history.stop_reason == "early_stopping" else None
+            # More epochs extend a fit, unless a callback has found it finished. A changed script may think otherwise.
+            is_final = history.stop_reason == "callback" and self.serializer.is_strict
+            is_final |= history.stop_reason == "early_stopping" and not self.serializer.differences
+            history.stop_reason = history.stop_reason if is_final else None
             model.stop_training |= history.stop_reason is not None
         self._agree_on_stopping()
 
@@ -139,13 +149,18 @@ class FitLoop:
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
             self.position.settings = self.setup.settings.logged()
         self.guard.save()
-        self._train()
+        try:
+            self._train()
+        except Exception:
+            self._save_if_signalled()
+            raise
         self.is_cut_short = self.history.stop_reason == "time_limit"
         logs = self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
+            advice = " To go on from the checkpoint with those, use Checkpoint(resume=True, strict=False)."
             raise FloatingPointError(
                 f"Training stopped being finite in epoch {epoch}, whose updates were undone. "
-                "Try a smaller lr, standardized inputs or clip_grad_norm=1.0."
+                "Try a smaller lr, standardized inputs or clip_grad_norm=1.0." + advice * self.is_saved
             )
         if self.setup.options.has_own_step and not self.updates.has_updated:
             self.updates.has_updated = self.guard.has_moved()
@@ -155,8 +170,10 @@ class FitLoop:
         self.dist.share_buffers(self.setup.module)
         if self.evaluators.by_prefix and self.validates(epoch):
             self.callbacks.call("on_validation_begin", logs)
+            self._is_validating = True
             for prefix, evaluate in self.evaluators.by_prefix.items():
                 logs |= {prefix + name: value for name, value in evaluate().items()}
+            self._is_validating = False
             self.callbacks.call("on_validation_end", logs)
         self._end_epoch(epoch, logs)
 
@@ -182,8 +199,12 @@ class FitLoop:
             if has_batch_hooks:
                 self._end_batch(result, batch_logs)
             if micro.is_last:
+                if self.signals.pending or self.dist.size > 1:
+                    self._agree_on_interrupt()
                 for hook in step_hooks:
                     hook(position.step)
+                if self.is_interrupted:
+                    self._deliver_signal()
                 if may_stop and self._agree_on_stopping():
                     break
         self.batches.end_epoch()
@@ -225,7 +246,10 @@ class FitLoop:
         self.setup.epochs_trained += 1
         for first, below in pairwise((Priority.OUTPUT, Priority.CHECKPOINT, math.inf)):
             self.history.stop_reason = self.reason_to_stop()
+            self._agree_on_interrupt()
             self._call_epoch_end(epoch, logs, first, below)
+        if self.is_interrupted:
+            self._deliver_signal()
 
     def _call_epoch_end(self, epoch: int, logs: Logs, first: float, below: float) -> None:
         self.callbacks.call("on_epoch_end", epoch, logs, first=first, below=below)
@@ -233,7 +257,8 @@ class FitLoop:
 
     def _note_failure(self, error: BaseException) -> None:
         reasons: dict[type, StopReason] = {KeyboardInterrupt: "interrupted", FloatingPointError: "diverged"}
-        reason = self.history.stop_reason = reasons.get(type(error), "error")
+        reason: StopReason = reasons.get(type(error), "interrupted" if self.signals.has_delivered else "error")
+        self.history.stop_reason = reason
         # An error can also be a symptom of weights that are no longer finite, as BCELoss's is.
         if not self.guard.is_intact() or (self.position.batch and reason == "diverged"):
             self.guard.restore()
@@ -247,18 +272,43 @@ class FitLoop:
             self.guard.restore()  # a refused batch has still moved BatchNorm's statistics
 
     def _end(self) -> None:
-        epoch = self.position.completed_epochs
+        self.signals.is_ending, epoch = True, self.position.completed_epochs
         logs = self.history.row(epoch) if epoch else {}
-        _call_each([self._finalize, *(partial(hook, logs) for hook in self.callbacks.hooks("on_train_end"))])
+        call_each([self._finalize, *(partial(hook, logs) for hook in self.callbacks.hooks("on_train_end"))])
 
     def _finalize(self) -> None:
         finalizers, self.finalizers = self.finalizers, []
-        _call_each([self.step.before_user_code, partial(self._switch_optimizers, False), *finalizers])
+        call_each([self.step.before_user_code, partial(self._switch_optimizers, False), *finalizers])
 
     def _switch_optimizers(self, training: bool) -> None:
         if self.setup.optimizers.with_modes and self.setup.optimizers.is_training != training:
             self.step.before_user_code()
             self.setup.optimizers.train(training)
+
+    def _may_interrupt(self) -> bool:
+        """A signal need not wait for validation or for the user's hook, unless the fit must first be saved."""
+        in_users_hook = any(hook.is_users for hook in self.callbacks.running)
+        return in_users_hook if self.signals.is_ending else not self.is_saved and (in_users_hook or self._is_validating)
+
+    def _agree_on_interrupt(self) -> None:
+        """A fit that is saved is so at one step on all processes, whichever of them has had the signal."""
+        if self.is_saved and self.dist.size > 1:
+            if self.dist.sum(self.signals.pending):
+                self.signals.pending, self.is_interrupted = max(self.dist.gather(self.signals.pending)), True
+        else:
+            self.is_interrupted = bool(self.signals.pending)
+
+    def _save_if_signalled(self) -> None:
+        """A signal to the whole job kills a loader's workers too, so there will be no next step to save at."""
+        if self.signals.pending and self.dist.size == 1 and self.batches.rewind(self.setup.options.accumulate):
+            self.is_interrupted = True
+            self.callbacks.call("on_optimizer_step", self.position.step, first=Priority.CHECKPOINT)
+            self._deliver_signal()
+
+    def _deliver_signal(self) -> None:
+        self.is_interrupted = False
+        self.step.before_user_code()
+        self.signals.deliver()
 
     def _agree_on_stopping(self) -> bool:
         """Whether to stop, which all processes do if one wants to."""
@@ -267,17 +317,3 @@ class FitLoop:
             self.model.stop_training = True
             self.history.stop_reason = next((each for each in _FIRST_REASONS if each in reasons), "callback")
         return self.model.stop_training
-
-    def _seed_for_rank(self) -> int | None:
-        """Rank 0 draws what a single process would. The others need dropout of their own."""
-        if self.dist.rank == 0:
-            return self.config.seed
-        seed = torch.initial_seed() + self.setup.epochs_trained if self.config.seed is None else self.config.seed
-        return derive_seed(seed, 0, self.dist.rank)
-
-
-def _call_each(functions: list[Callable[[], object]]) -> None:
-    """Call all of them in order, even if one fails."""
-    with ExitStack() as stack:
-        for function in reversed(functions):
-            stack.callback(function)

@@ -65,7 +65,9 @@ class TrainStep:
                 loss = sum(rest, first)
             if (penalty := self.penalty()) is not None:
                 result["penalty"] = penalty
-            self.differentiate(loss, penalty if micro.is_last else None)  # the penalty counts once in each update
+            self.differentiate(loss, penalty if micro.is_last and not self.parallel else None)  # once in each update
+        if self.parallel and micro.is_last and penalty is not None and penalty.requires_grad:
+            self.parallel.add_gradient_of(self.scaler.scale(penalty) if self.scaler else penalty)
         return {name: map_tensors(Tensor.detach, value) for name, value in result.items()}
 
     def update(self, result: Result, recompute: Callable[[], Result]) -> None:
