@@ -36,10 +36,13 @@ def test_a_run_extended_in_a_new_process_equals_a_whole_one(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_twenty_kills_and_a_full_disk_lose_nothing(tmp_path):
-    assert "full OSError(27" in python(ROOT / "tests" / "killer.py", tmp_path).stdout
+def test_twenty_kills_twenty_signals_and_a_full_disk_lose_nothing(tmp_path):
+    errors = python(ROOT / "tests" / "killer.py", tmp_path).stdout.splitlines()
+    assert errors.pop().startswith("full OSError(27") and {line.split()[1] for line in errors} == {
+        "KeyboardInterrupt()"
+    }
     folders = [path for path in tmp_path.iterdir() if path.name != "whole"]
-    assert len(folders) >= 21
+    assert len(folders) >= 41
     for folder in folders:
         assert_same_run(tmp_path / "whole", folder)
 

@@ -1,0 +1,281 @@
+"""The script and the checkpoint agree, or the resume is refused by naming the difference."""
+
+import random
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+import transformers
+from support import Interrupt, Script, assert_same_weights, batches, by_hand, classes, fit, model, network, python
+from torch import nn, optim
+from torch.nn import functional as F
+from torch.optim import lr_scheduler as lrs
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+
+import fitkit
+from fitkit import Checkpoint, EarlyStopping, Schedule
+
+X, y = DATA = classes(40)
+
+
+def run(epochs, fitted=None, data=DATA, val=None, callbacks=(), strict=True, **options):
+    callbacks = [Checkpoint("run.pt", resume=True, strict=strict), *callbacks]
+    return fit(fitted or model(), data, val, epochs, callbacks, **options)
+
+
+class Stored(Dataset):
+    def __init__(self, rows):
+        self.x, self.y, self.reads, self.noise = X[rows], y[rows].tolist(), 0, np.random.default_rng()
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        self.reads += 1
+        return self.x[row] + self.noise.normal() + random.random(), self.y[row]
+
+
+class Computed(Dataset):
+    """It holds no array, and its transform is random."""
+
+    def __init__(self, rows):
+        self.start = int(rows[0])
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, row):
+        return X[self.start + row] + torch.rand(1), y[self.start + row]
+
+
+FORMS = {
+    "tensors": lambda rows: (X[rows], y[rows]),
+    "only the inputs": lambda rows: (X[rows].numpy(), y[:20]),
+    "only the labels": lambda rows: (X[:20], y[rows].tolist()),
+    "only the weights": lambda rows: fitkit.Batch(X[:20], y[:20], rows),
+    "pandas": lambda rows: (pd.DataFrame(X[rows].numpy()), y[:20]),
+    "polars": lambda rows: (pl.DataFrame(X[rows].numpy()), y[:20]),
+    "tensor dataset": lambda rows: TensorDataset(X[rows], y[rows]),
+    "subset": lambda rows: Subset(Stored(slice(None)), rows.tolist()),
+    "sampler": lambda rows: DataLoader(TensorDataset(X, y), 8, sampler=SubsetRandomSampler(rows)),
+    "joined": lambda rows: ConcatDataset([Stored(slice(None)), Stored(rows)]),
+    "batches": lambda rows: batches(X[rows], y[rows], size=8),
+    "dicts": lambda rows: [{"input": X[row].tolist(), "label": int(y[row])} for row in rows],
+    "hugging face": lambda rows: datasets.Dataset.from_dict({"input": X.tolist(), "label": y.tolist()}).select(rows),
+    "stored": Stored,
+    "computed": Computed,
+}
+
+
+@pytest.mark.parametrize("part", ["training", "validation"])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_same_data_resumes_and_another_fold_is_refused(form, part):
+    def fold(start, epochs):
+        data = form(torch.arange(start, start + 20))
+        return run(epochs, model(), *((data, None) if part == "training" else (DATA, data)))
+
+    fold(0, 1)
+    assert fold(0, 2).epoch == [1, 2]
+    with pytest.raises(ValueError, match=f"the {part} data: other values.*strict=False"):
+        fold(20, 2)
+
+
+def test_a_large_array_is_known_by_its_labels_and_a_sample_of_its_rows():
+    large, labels = np.ones((5000, 2000), dtype=np.float32), np.arange(5000) % 3
+    run(1, model(network(inputs=2000)), (large, labels), batch_size=1000)
+    for data in [(large * 2, labels), (large, np.where(np.arange(5000) == 1234, 0, labels))]:
+        with pytest.raises(ValueError, match="the training data"):
+            run(1, model(network(inputs=2000)), data, batch_size=1000)
+
+
+def test_without_a_checkpoint_no_row_is_read_for_a_fingerprint():
+    fit(model(), data := Stored(slice(None)))
+    assert data.reads == 40
+
+
+def scaled(factor):
+    return lambda output, target: factor * F.cross_entropy(output, target)
+
+
+class Focal(nn.Module):
+    def __init__(self, gamma):
+        super().__init__()
+        self.gamma = gamma
+
+    def forward(self, output, target):
+        return (F.cross_entropy(output, target, reduction="none") ** self.gamma).mean()
+
+
+def strided(stride):
+    return nn.Sequential(nn.Unflatten(1, (1, 5)), nn.Conv1d(1, 3, 2, stride), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+
+
+def with_activation(is_relu):
+    forward = (lambda self, x: self[1](self[0](x).relu())) if is_relu else lambda self, x: self[1](self[0](x).tanh())
+    return type("Net", (nn.Sequential,), {"forward": forward})(nn.Linear(5, 5), nn.Linear(5, 3))
+
+
+def sequential(milestone):
+    return lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o), lrs.MultiStepLR(o, [1, milestone])], [3])
+
+
+CHANGES = {
+    "the loss: <lambda>": lambda first: (model(loss=(lambda o, y: o.sum()) if first else lambda o, y: o.mean()), []),
+    "factor=1 there.*factor=2 here": lambda first: (model(loss=scaled(1 if first else 2)), []),
+    "gamma=1 there": lambda first: (model(loss=Focal(1 if first else 2)), []),
+    r"stride of 1: \(1,\) there, \(2,\) here": lambda first: (model(strided(1 if first else 2)), []),
+    "the forward of Net": lambda first: (model(with_activation(first)), []),
+    "the function augment": lambda first: (model(augment=(lambda b: b) if first else lambda b: b._replace(x=-b.x)), []),
+    "Schedule of lr.*0.1.*there.*0.2": lambda first: (model(), [Schedule(lr={1: 0.1 if first else 0.2})]),
+    "Schedule of l1": lambda first: (model(), [Schedule(l1=fitkit.cosine(0.1, 0 if first else 0.01))]),
+    "Schedule of momentum": lambda first: (model(), [Schedule(momentum=lambda epoch: 0.5 if first else 0.1)]),
+    "num_warmup_steps=0 there": lambda first: (
+        model(scheduler=lambda o: transformers.get_linear_schedule_with_warmup(o, 0 if first else 2, 99)),
+        [],
+    ),
+    "scheduler's part 2": lambda first: (model(scheduler=sequential(2 if first else 3)), []),
+    "what is frozen: '0'": lambda first: (model().freeze("0") if first else model(), []),
+    "optimizer: Adam there, SGD here": lambda first: (model(optimizer="adam" if first else "sgd"), []),
+    "no_decay": lambda first: (model(weight_decay=0.1, no_decay=[] if first else ["bias"], scheduler="one_cycle"), []),
+    "metrics": lambda first: (model(metrics=["f1" if first else "auroc"]), []),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_a_changed_script_is_refused_by_name_and_goes_on_if_not_strict(message, capsys):
+    def train(first, epochs, strict=True):
+        fitted, callbacks = CHANGES[message](first)
+        return run(epochs, fitted, callbacks=callbacks, strict=strict)
+
+    train(True, 1), train(True, 2)
+    with pytest.raises(ValueError, match=message):
+        train(False, 3)
+    assert train(False, 3, strict=False).epoch == [1, 2, 3] and "under this script" in capsys.readouterr().out
+    assert train(False, 4).stop_reason == "completed"
+
+
+SCRIPT = """
+import sys
+from support import *
+def loss(out, y):{comment}
+    {name} = F.cross_entropy(out, y)
+
+    return {name} * 2 if out.ndim in {{2, "two"}} else {name}
+callbacks = [fitkit.Checkpoint(sys.argv[1], resume=True), fitkit.Schedule(lr=lambda epoch: 0.1 / epoch)]
+model(loss=loss).fit(classes(), 0.2, int(sys.argv[2]), callbacks)
+"""
+
+
+def test_comments_local_names_and_the_place_of_the_script_change_nothing():
+    Path("first.py").write_text(SCRIPT.format(comment="", name="value"))
+    python("first.py", "here/run.pt", 1)
+    shutil.move("here", "there")
+    Path("there/second.py").write_text("# Moved.\n" + SCRIPT.format(comment="\n    # Twice as much.", name="mean"))
+    assert "Resuming after epoch 1" in python("second.py", "run.pt", 2, cwd="there").stdout
+
+
+def test_unfreezing_between_two_fits_is_refused_or_holds():
+    fitted = model().freeze("0")
+    run(3, fitted)
+    with pytest.raises(ValueError, match="what is frozen"):
+        run(6, fitted.unfreeze())
+    run(6, fitted, strict=False)
+    assert not fitted.module[0].weight.equal(network()[0].weight)
+
+
+def test_a_new_rate_holds_and_all_else_goes_on(capsys):
+    data, net = batches(X, y, size=10), network()
+    halve = lambda optimizer: lrs.StepLR(optimizer, 1, 0.5)  # noqa: E731
+    decay = [Schedule(weight_decay={2: 0.1})]
+    run(2, model(lr=0.1, scheduler=halve), data, callbacks=decay)
+    fitted = model(lr=0.01, scheduler=halve)
+    history = run(4, fitted, data, callbacks=decay, strict=False)
+    assert "lr: 0.1 there, 0.01 here" in capsys.readouterr().out
+    optimizer = optim.Adam(net.parameters())
+    for epoch, lr in enumerate([0.1, 0.05, 0.0025, 0.00125]):
+        optimizer.param_groups[0].update(lr=lr, weight_decay=0.1 * (epoch > 0))
+        by_hand(net, optimizer, data, 1)
+    assert history["lr"] == pytest.approx([0.1, 0.05, 0.0025, 0.00125]) and fitted.settings["lr"] == 0.01
+    assert_same_weights(fitted, net)
+
+
+def test_a_rate_that_a_callback_lowered_outlasts_a_change_to_something_else():
+    callbacks = [Script([1, 2, 3, 0, -1]), fitkit.ReduceLROnPlateau(patience=1)]
+    run(3, model(network(0.1)), val=DATA, callbacks=callbacks)
+    history = run(5, model(network(0.1), dropout=0.5), val=DATA, callbacks=callbacks, strict=False)
+    assert history["lr"][3:] == pytest.approx([1e-5] * 2) and history["dropout"] == [0.1] * 3 + [0.5] * 2
+
+
+def test_other_data_begins_the_epoch_again_and_is_judged_afresh():
+    run(9, val=DATA, callbacks=[EarlyStopping()], batch_size=8, strict=False)
+    run(12, val=DATA, callbacks=[EarlyStopping(), fitkit.TimeLimit(0)], batch_size=8)
+    steps, other = [], (X[:30], y[:30].flip(0))
+    callbacks = [EarlyStopping(), fitkit.LambdaCallback(on_optimizer_step=steps.append)]
+    history = run(12, data=other, val=other, callbacks=callbacks, batch_size=10, strict=False)
+    assert len(steps) == 9 and history.best_epoch == 12
+
+
+def test_the_error_of_a_divergence_names_a_call_that_works():
+    def train(lr, **options):
+        blow_up = fitkit.LambdaCallback(
+            on_epoch_begin=lambda epoch, _: epoch == 3 and lr == 0.1 and fitted.set(lr=1e30)
+        )
+        fitted = model(network(outputs=1), "sgd", "mse", lr=lr)
+        return run(5, fitted, (X, X[:, 0]), callbacks=[blow_up], batch_size=8, **options)
+
+    with pytest.raises(FloatingPointError, match=r"smaller lr.*Checkpoint\(resume=True, strict=False\)"):
+        train(0.1)
+    assert train(0.01, strict=False)["lr"] == [0.1, 0.1, 0.01, 0.01, 0.01]
+
+
+@pytest.mark.parametrize(
+    ("values", "best", "kept", "line"),
+    [
+        ([3, 1, 4, 2, 5, 6, 7], 2, 4, "epoch 4, the best that could still be restored; the best was epoch 2"),
+        ([3, 2, 1, 4, 5, 6, 7], 3, 3, "epoch 3, the best ("),
+    ],
+)
+def test_a_stopper_added_on_a_resume_counts_the_earlier_epochs(values, best, kept, line, capsys):
+    script, fitted = Script(values), model()
+    run(3, val=DATA, callbacks=[script])
+    history = run(7, fitted, val=DATA, callbacks=[script, EarlyStopping(patience=3)], verbose=2)
+    assert (history.best_epoch, len(history.epoch)) == (best, best + 3) and line in capsys.readouterr().out
+    assert_same_weights(fitted, script.weights[kept], exactly=True)
+
+
+def test_a_run_that_a_callback_stopped_stays_finished():
+    def train(**options):
+        fitted = model()
+        stop = fitkit.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(fitted, "stop_training", epoch == 6))
+        history = run(9, fitted, callbacks=[stop], **options)
+        return len(history.epoch), history.stop_reason
+
+    assert [train(), train(), train(strict=False)] == [(6, "callback"), (6, "callback"), (9, "completed")]
+
+
+def test_a_sequence_of_schedulers_resumes_in_its_warm_up():
+    with pytest.raises(KeyboardInterrupt):
+        run(7, model(scheduler=sequential(2)), callbacks=[Interrupt(2)])
+    assert run(7, model(scheduler=sequential(2)))["lr"] == fit(model(scheduler=sequential(2)), DATA, None, 7)["lr"]
+
+
+def test_a_long_run_spends_a_bounded_share_of_its_time_on_saving(monkeypatch):
+    """By a clock on which a save takes 5 ticks and an epoch 1."""
+    ticks, saves = [0], []
+    write = fitkit._utils.files.write_tensors
+
+    def slow_write(path, state):
+        saves.append(state["fit"]["position"]["epoch"])
+        ticks[0] += 5
+        write(path, state)
+
+    monkeypatch.setattr("fitkit.callbacks.checkpoint.MANY_EPOCHS", 3)
+    monkeypatch.setattr("fitkit._utils.files.write_tensors", slow_write)
+    monkeypatch.setattr("time.monotonic", lambda: ticks[0])
+    run(100, callbacks=[fitkit.LambdaCallback(on_epoch_end=lambda *_: ticks.append(ticks.pop() + 1))])
+    assert saves == [0, 1, 2, 3, 48, 93, 100]
