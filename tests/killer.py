@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -33,12 +34,24 @@ def die_within(seconds):
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
+def signal_within(number, seconds):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(seconds, os.kill, (os.getpid(), number)).start()
+
+
 start = time.monotonic()
 assert run("whole") == 0
 duration, moments, kills = time.monotonic() - start, random.Random(0), 0
 while kills < 20:
     folder, delay = f"killed{kills}-{time.monotonic_ns()}", moments.uniform(0.001, duration)
     kills += run(folder, lambda delay=delay: die_within(delay)) == -signal.SIGALRM
+    assert run(folder) == 0
+
+# With a signal that it can catch, a run must save first.
+for attempt in range(20):
+    number, delay = (signal.SIGTERM, signal.SIGINT)[attempt % 2], moments.uniform(0, duration / 2)
+    code = run(folder := f"signalled{attempt}", lambda n=number, d=delay: signal_within(n, d))
+    assert code in (0, -signal.SIGTERM if number == signal.SIGTERM else 1), code
     assert run(folder) == 0
 
 # A limit on file size fails a write part-way, as a full disk does. The first checkpoints are the smallest.

@@ -1,6 +1,7 @@
 """Fits that must come out the same alone and under torchrun. Each process saves what it got."""
 
 import os
+import warnings
 
 import torch
 from recipes import IDS, THREE, Tagged, gan
@@ -8,8 +9,9 @@ from sklearn import metrics as sk
 from support import Echo, Interrupt, Script, batches, classes, fit, model, network, weights, with_forward
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
-from torchmetrics.classification import MulticlassF1Score
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, TensorDataset
+from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassStatScores
 
 import fitkit
 
@@ -33,6 +35,8 @@ def with_own_step():
 
 
 def same_as_alone():
+    warnings.filterwarnings("ignore", "None of the inputs have requires_grad|No (posi|nega)tive samples")
+    torch.manual_seed(0)
     unfreeze = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: late[0].requires_grad_(epoch > 1))
     weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0, 0.5]))
     return {
@@ -53,6 +57,11 @@ def same_as_alone():
         "three optimizers": outcome(
             (IDS, y[:24]), (IDS, y[:24]), net=Tagged(), optimizer=THREE, lr=0.01, clip_grad_norm=0.1, accumulate=2
         ),
+        "l1 on an unused weight": outcome(DATA, net=with_forward(lambda self, x: self.b(x)), l1=0.01),
+        "reentrant": outcome(
+            DATA, net=with_forward(lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=True)), accumulate=2
+        ),
+        "one validation row": outcome(DATA, (X[:3], y[:3]), metrics=["auroc", MulticlassAUROC(3) * 2, "f1"]),
         "own step": with_own_step(),
         "further set": outcome(DATA, callbacks=[fitkit.Evaluate(half=(X[:21], y[:21])), fitkit.TimeLimit(0)]),
         "rows": outcome([{"input": x, "labels": label} for x, label in ROWS], 0.25),
@@ -80,7 +89,31 @@ def particular_to_ranks():
     return {"is_early": is_early, "whole": whole, "resumed": resumed, "thirds": thirds["val_accuracy"]}
 
 
+def refusals():
+    """Each is raised on both ranks, and leaves the job able to go on."""
+    rows, found = TensorDataset(X, y), []
+    in_batches = DataLoader(rows, batch_sampler=BatchSampler(DistributedSampler(rows), 4, False))
+    for train, val, callbacks in [
+        (Subset(rows, range(RANK, 30 + RANK)), None, []),
+        (DATA, (X + RANK, y), []),
+        (in_batches, None, []),
+        (DATA, DATA, [fitkit.Checkpoint("run.pt", resume=True)]),
+    ]:
+        try:
+            fit(model(), train, val, 9, callbacks)
+        except ValueError as error:
+            found.append(str(error))
+    return found
+
+
+def supports():
+    """`evaluate` involves no other process, whether one calls it or both do."""
+    fitted = model(metrics={"counts": MulticlassStatScores(3, average="micro")})
+    return [fitted.evaluate(DATA)["counts/4"] for _ in range(1 + RANK)][-1]
+
+
 if __name__ == "__main__":
-    torch.save({"same": same_as_alone(), **particular_to_ranks()}, f"rank{RANK}.pt")
+    torch.save({"same": same_as_alone(), **particular_to_ranks(), "support": supports()}, f"rank{RANK}.pt")
+    torch.save(refusals(), f"refusals{RANK}.pt")
     # Last, rank 1 fails in the middle of an epoch while rank 0 goes on.
     outcome(DATA, callbacks=[fitkit.LambdaCallback(on_train_batch_begin=lambda batch, logs: 1 / (batch * RANK - 2))])
