@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -17,6 +18,7 @@ import fitkit
 from benchmarks import networks
 from benchmarks.measure import timed, with_peak_memory
 from benchmarks.workloads import mlp
+from fitkit.data.fingerprint import of_array
 
 
 def compiled(net: torch.nn.Module, **extra: Any) -> fitkit.Model:
@@ -56,6 +58,46 @@ def memory() -> None:
         report("memmap", mapped)
 
 
+def copies() -> None:
+    """The peak, in copies of 800 MB of weights. SGD itself needs two: the weights and their gradients."""
+    data = torch.randn(16, 5000), torch.arange(16) % 4
+    for name, callbacks in {"no callback": [], "EarlyStopping": [fitkit.EarlyStopping()]}.items():
+        before = psutil.Process().memory_info().rss / 1e6
+        net = torch.nn.Sequential(*(torch.nn.Linear(5000, 5000) for _ in range(8)))
+        model = fitkit.Model(net, "cpu").compile("sgd", "cross_entropy")
+        peak, _ = with_peak_memory(partial(model.fit, data, data, 3, callbacks, verbose=0))
+        print(f"{name}: a peak of {(peak - before) / 800:.1f} copies of the weights")
+        del net, model
+
+
+def ranking() -> None:
+    data = torch.randn(2000, 8), torch.randint(50_000, (2000,))
+    model = fitkit.Model(torch.nn.Linear(8, 50_000), "cpu").compile("adam", "cross_entropy", metrics=["auroc"])
+    model.evaluate((data[0][:2], data[1][:2]))  # imports torchmetrics
+    before = psutil.Process().memory_info().rss / 1e6
+    peak, _ = with_peak_memory(lambda: model.evaluate(data))
+    print(f"AUROC of 50,000 classes: adds {peak - before:.0f} MB, for 400 MB of outputs")
+
+
+def checkpoints() -> None:
+    for rows in (10_000, 320_000):
+        data = (
+            np.random.default_rng(0).random((rows, 784), dtype=np.float32 if rows < 1e5 else float),
+            np.arange(rows) % 4,
+        )
+        marks = median(timed(lambda data=data: list(map(of_array, data)))[0] for _ in range(3))
+        fit = timed(lambda data=data: compiled(networks.mlp()).fit(data, batch_size=64, verbose=0))[0]
+        print(f"The fingerprint of {data[0].nbytes / 1e6:.0f} MB: {marks * 1e3:.1f} ms, {marks / fit:.1%} of one epoch")
+    with tempfile.TemporaryDirectory() as folder:
+        data, times = (torch.randn(8, 30), torch.arange(8) % 4), []
+        clock = fitkit.LambdaCallback(on_epoch_end=lambda epoch, logs: times.append(time.perf_counter()))
+        compiled(networks.tabular()).fit(
+            data, None, 100_000, [clock, fitkit.Checkpoint(Path(folder, "run.pt"))], verbose=0
+        )
+    first, last = (times[100] - times[0]) / 100, (times[-1] - times[-10_001]) / 10_000
+    print(f"With a Checkpoint: {first * 1e3:.1f} ms an epoch at first, {last * 1e3:.1f} ms near epoch 100,000")
+
+
 def growth() -> None:
     def seconds(rows: int, epochs: int) -> float:
         data, callbacks = (torch.randn(rows, 30), torch.arange(rows) % 4), [fitkit.WeightNormLogger()]
@@ -81,7 +123,7 @@ def compiling() -> None:
             print(f"{name}: {before * 1e3:.2f} ms a step, or {after * 1e3:.2f} after {fused[0]:.0f} s; pays {pays}")
 
 
-CHECKS = {check.__name__: check for check in (decay, memory, growth, compiling)}
+CHECKS = {check.__name__: check for check in (decay, memory, copies, ranking, checkpoints, growth, compiling)}
 parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
 parser.add_argument("--only", choices=CHECKS)
 parser.add_argument("--mnist", type=Path, help="folder with the IDX files (default: download them)")
