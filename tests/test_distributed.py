@@ -58,7 +58,7 @@ def test_evaluate_with_a_metric_object_counts_its_own_rows_only(job):
 
 def test_data_that_differs_between_ranks_is_refused_on_all(job):
     first, second = (torch.load(job[1] / f"refusals{rank}.pt") for rank in (0, 1))
-    expected = ["training dataset.indices", "validation x", "DistributedSampler", "different model or run"]
+    expected = ["training dataset.indices", "validation x", *["DistributedSampler"] * 2, "different model or run"]
     assert first == second and all(part in error for part, error in zip(expected, first, strict=True))
 
 

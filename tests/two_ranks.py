@@ -89,6 +89,14 @@ def particular_to_ranks():
     return {"is_early": is_early, "whole": whole, "resumed": resumed, "thirds": thirds["val_accuracy"]}
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
 def refusals():
     """Each is raised on both ranks, and leaves the job able to go on."""
     rows, found = TensorDataset(X, y), []
@@ -97,6 +105,7 @@ def refusals():
         (Subset(rows, range(RANK, 30 + RANK)), None, []),
         (DATA, (X + RANK, y), []),
         (in_batches, None, []),
+        (Wrapper(in_batches), None, []),
         (DATA, DATA, [fitkit.Checkpoint("run.pt", resume=True)]),
     ]:
         try:

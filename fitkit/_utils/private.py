@@ -145,3 +145,9 @@ def with_layer_versions(weights: Mapping[str, Any], versions: dict[str, Any] | N
 def is_compiled(module: nn.Module) -> bool:
     """Whether `module.compile()` has been called."""
     return module._compiled_call_impl is not None
+
+
+def forget_dead_workers(loader: Any) -> None:
+    """Make a DataLoader start new persistent workers, if a signal has killed those that it had."""
+    if not all(worker.is_alive() for worker in getattr(getattr(loader, "_iterator", None), "_workers", ())):
+        loader._iterator = None

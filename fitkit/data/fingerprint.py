@@ -1,18 +1,20 @@
 """A short record of some data, by which a resumed fit and the other processes know it for the same."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from numbers import Number
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler, Subset
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, RandomSampler, Subset, TensorDataset
 
 from fitkit._utils.rng import RNGState
+from fitkit.data.batch import parts_of
 from fitkit.data.columns import SMALL_BYTES, is_trainable, pieces
 from fitkit.data.frames import is_frame, take_rows, wrapped
 from fitkit.data.rows import is_hugging_face
@@ -21,15 +23,17 @@ SAMPLE_ROWS = 512
 SAMPLE_BYTES = 4 << 20
 SAMPLE_ITEMS = 8
 MOST_LISTED = 20_000
-# The checksum of each part, by name. Under "rows" are those of a few items, of which most must agree.
-Fingerprint: TypeAlias = dict[str, Any]
+READINGS = 3  # of each item, so that a transform with few outcomes is not mistaken for a fixed one
+_ITEMS = "the items"
+Fingerprint: TypeAlias = dict[str, Any]  # the checksum of each part, by name
 
 
 def differing_parts(first: Fingerprint, second: Fingerprint) -> list[str]:
-    """A part that only one of them has, such as a cache, says nothing."""
-    differing = [name for name in first if name != "rows" and name in second and first[name] != second[name]]
-    pairs = [pair for pair in zip(first.get("rows", ()), second.get("rows", ()), strict=False) if None not in pair]
-    return differing + ["rows"] * (2 * sum(one != other for one, other in pairs) > len(pairs))
+    """A part that only one of them has, such as a cache, says nothing, unless they have no array in common."""
+    arrays = [{name: value for name, value in each.items() if not name.startswith(_ITEMS)} for each in (first, second)]
+    if all(arrays) and arrays[0].keys().isdisjoint(arrays[1]):
+        return ["its arrays"] * (set(arrays[0].values()) != set(arrays[1].values()))
+    return [name for name in first if name in second and first[name] != second[name]]
 
 
 def of_array(values: Any) -> int:
@@ -54,62 +58,105 @@ def of_array(values: Any) -> int:
 
 def of_loader(iterable: object) -> Fingerprint:
     """What can be known of a loader, a data set or a list of batches without reading it all."""
-    found: Fingerprint = dict(_parts(iterable, ""))
-    dataset = iterable.dataset if isinstance(iterable, DataLoader) else None
-    if dataset is not None and not isinstance(dataset, IterableDataset) and _is_opaque(dataset):
-        found["rows"] = _of_items(dataset)
-    return found
+    return dict(_parts(iterable, ""))
 
 
-def _parts(owner: Any, name: str, depth: int = 6) -> Iterator[tuple[str, int]]:
+def _parts(owner: Any, name: str, depth: int = 6, in_order: bool = True) -> Iterator[tuple[str, int]]:
+    """The user's own samplers and loaders may shuffle what they hold, so that is not compared `in_order`."""
     if isinstance(owner, Tensor | np.ndarray) or (is_frame(owner) and not is_hugging_face(owner)):
-        yield name, of_array(owner)
+        yield name, of_array(owner) if in_order else _of_rows_in_any_order(owner)
     elif isinstance(owner, list | tuple | range):
         if len(owner) and not any(item is None for item in owner[:100]):  # a cache may be waiting to be filled
-            yield name or "batches", _of_list(owner)
+            if in_order:
+                yield name or "batches", _of_list(owner)
+            elif isinstance(owner[0], Number | np.number):
+                yield name, _of_rows_in_any_order(np.asarray(owner))
     elif is_hugging_face(owner) and not isinstance(owner, IterableDataset):
         yield name, _of_value(owner.with_format("arrow")[_spaced(len(owner), SAMPLE_ROWS).tolist()].to_pydict())
     elif isinstance(owner, DataLoader):
-        yield from _parts(owner.dataset, "dataset", depth)
-        yield from _parts(owner.sampler if owner.batch_sampler is None else owner.batch_sampler, "sampler", depth)
-    elif isinstance(owner, BatchSampler):
-        yield from _parts(owner.sampler, name, depth)
-    elif isinstance(owner, Sampler):  # its own state, such as the order of the latest epoch, is no part of the data
-        for key in vars(owner).keys() & {"indices", "weights"} if type(owner).__module__.startswith("torch.") else ():
-            yield from _parts(getattr(owner, key), f"{name}.{key}", depth)
+        inside = f"{name}." * bool(name)
+        sampler = owner.sampler if owner.batch_sampler is None else owner.batch_sampler
+        yield from _parts(owner.dataset, f"{inside}dataset", depth)
+        yield from _parts(sampler, f"{inside}sampler", depth)
+        yield f"{_ITEMS}' collate_fn", _has_own_collate(owner)
+        yield f"{_ITEMS}' shuffling", isinstance(getattr(sampler, "sampler", sampler), RandomSampler)
+        yield from ((f"{_ITEMS} of {inside}dataset{part}", value) for part, value in _of_items(owner).items())
     elif isinstance(owner, ConcatDataset):
         for place, part in enumerate(owner.datasets):
             yield from _parts(part, f"{name}[{place}]", depth - 1)
-    elif depth and (isinstance(owner, Dataset) or name == "dataset") and hasattr(owner, "__dict__"):
-        yield from _attributes(owner, name, depth)
+    elif isinstance(owner, dict):
+        for key in (key for key in islice(owner, 100) if isinstance(key, str) and depth):
+            yield from _parts(owner[key], f"{name}[{key!r}]", depth - 1, in_order) if _is_data(owner[key]) else ()
+    elif depth and hasattr(owner, "__dict__") and not isinstance(owner, Iterator | nn.Module | type):
+        if isinstance(owner, Dataset) or name.endswith("dataset"):
+            yield from _attributes(owner, name, depth, True)
+        elif isinstance(owner, Iterable):
+            yield from _attributes(owner, name or "loader", depth, False)
 
 
-def _attributes(dataset: Any, name: str, depth: int) -> Iterator[tuple[str, int]]:
-    """A list counts only if it has an entry for each row. Another may be a log, or the names of some transforms."""
-    length = None if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") else len(dataset)
-    for key, value in vars(dataset).items():
+def _attributes(owner: Any, name: str, depth: int, is_dataset: bool) -> Iterator[tuple[str, int]]:
+    """A data set's list counts only if it has an entry for each row. Another may be a log, or name some transforms."""
+    length = len(owner) if is_dataset and hasattr(owner, "__len__") and not isinstance(owner, IterableDataset) else None
+    for key, value in vars(owner).items():
         if isinstance(value, tuple) and value and all(isinstance(part, Tensor | np.ndarray) for part in value):
-            yield from ((f"{name}.{key}[{place}]", of_array(part)) for place, part in enumerate(value))
-        elif "cache" not in key and (not isinstance(value, list | tuple | range) or len(value) == length):
-            yield from _parts(value, f"{name}.{key}", depth - 1)
+            for place, part in enumerate(value):
+                yield from _parts(part, f"{name}.{key}[{place}]", depth, is_dataset)
+        elif isinstance(value, list | tuple | range) and is_dataset and len(value) != length:
+            continue
+        elif "cache" not in key and key != "data_source":  # a sampler's own name for the data set
+            yield from _parts(value, f"{name}.{key}", depth - 1, is_dataset)
 
 
-def _is_opaque(dataset: Any) -> bool:
-    """Whether the user's code makes the items. One that follows the epoch gives other items on a resume."""
+def _is_data(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray | dict | Dataset) or is_frame(value)
+
+
+def _has_own_collate(loader: DataLoader[Any]) -> bool:
+    return not str(getattr(loader.collate_fn, "__module__", "")).startswith(("torch.", "fitkit."))
+
+
+def _runs_users_code(loader: DataLoader[Any]) -> bool:
+    """Whether the user's code makes the items. A data set that follows the epoch gives other items on a resume."""
+    dataset: Any = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    is_known = isinstance(dataset, list) or type(dataset).__name__ == "TensorDataset" or is_hugging_face(dataset)
-    return not is_known and not hasattr(dataset, "set_epoch") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or hasattr(dataset, "set_epoch") or not hasattr(dataset, "__len__"):
+        return False
+    if is_hugging_face(dataset):
+        return getattr(dataset, "format", {}).get("type") == "custom" or _has_own_collate(loader)
+    return not (isinstance(dataset, list) or type(dataset) is TensorDataset) or _has_own_collate(loader)
 
 
-def _of_items(dataset: Any) -> list[int | None]:
-    """A few items, read under a fixed seed. One that still differs from read to read is left out."""
-    readings = []
+def _of_items(loader: Any) -> dict[str, int]:
+    """Each part of a few items, read under a fixed seed. One that still differs from read to read is left out."""
+    if not _runs_users_code(loader):
+        return {}
+    dataset, readings = loader.dataset, []
+    collate = loader.collate_fn if _has_own_collate(loader) and loader.batch_sampler is not None else None
     with suppress(Exception):  # its keys need not be numbers, and a fault is for the fit itself to report
-        for _ in range(2):
+        for _ in range(READINGS):
             with RNGState(torch.device("cpu")).seeded(0):
-                readings.append([_of_value(dataset[row]) for row in _spaced(len(dataset), SAMPLE_ITEMS).tolist()])
-    return [one if one == other else None for one, other in zip(*readings, strict=True)] if len(readings) == 2 else []
+                items = [dataset[row] for row in _spaced(len(dataset), SAMPLE_ITEMS).tolist()]
+                parts = [parts_of(item) or {"": item} for item in ([collate(items)] if collate else items)]
+            readings.append({key: _of_value([part.get(key) for part in parts]) for key in parts[0]})
+    if len(readings) < READINGS:
+        return {}
+    return {f"[{key}]": value for key, value in readings[0].items() if all(r.get(key) == value for r in readings)}
+
+
+def _of_rows_in_any_order(values: Any) -> int:
+    if isinstance(values, Tensor) and (is_trainable(values) or values.layout != torch.strided):
+        return 0
+    if is_frame(values) or not values.ndim or not len(values) or values.nbytes > SMALL_BYTES:
+        return zlib.crc32(repr(tuple(values.shape)).encode())
+    if isinstance(values, np.ndarray) and values.dtype.kind in "OUST":
+        return len(values)
+    rows = _as_bytes(values).reshape(len(values), -1)
+    rows = rows[:, _spaced(rows.shape[1], 64)]
+    keys = np.zeros(len(rows), np.uint64)
+    for column in rows.T:
+        keys = keys * np.uint64(1_000_003) + column
+    return zlib.crc32(_as_bytes(np.sort(keys)))
 
 
 def _of_list(items: Any) -> int:

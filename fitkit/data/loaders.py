@@ -17,6 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from fitkit._utils import private
 from fitkit.data.batch import Batch, Inputs, count_rows, entry_lengths, target_of
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.fingerprint import of_loader
@@ -42,7 +43,9 @@ class LoaderSource(Source):
         self.iterable, self.schema, self.dist, self.join_lone_row = iterable, schema, dist, join_lone_row
         self._rebatched: DataLoader[Any] | None = None
         self._rows_read: int | None = None
-        if dist.size > 1 and any(isinstance(owner, DistributedSampler) for owner in self._owners(iterable)):
+        wrapped = (each for each in getattr(iterable, "__dict__", {}).values() if isinstance(each, DataLoader))
+        owners = (owner for loader in (iterable, *wrapped) for owner in self._owners(loader))
+        if dist.size > 1 and any(isinstance(owner, DistributedSampler) for owner in owners):
             raise ValueError(
                 "fitkit shards the data itself, and a DistributedSampler would count some rows twice. "
                 "Use DataLoader(dataset, batch_size=..., shuffle=True) with the global batch size."
@@ -84,6 +87,8 @@ class LoaderSource(Source):
         return self.iterable.generator or getattr(sampler, "generator", None)
 
     def read(self) -> Iterator[tuple[Batch, bool]]:
+        if getattr(self.iterable, "persistent_workers", False):
+            private.forget_dead_workers(self.iterable)
         loader = self._sampling_loader()
         if loader is not None and _reads_as_torch(loader) and (self.dist.size > 1 or self._ends_with_a_lone_row()):
             return self._read_rebatched(loader)
