@@ -3,6 +3,8 @@
 import random
 import shutil
 from pathlib import Path
+from time import time
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -11,7 +13,19 @@ import polars as pl
 import pytest
 import torch
 import transformers
-from support import Interrupt, Script, assert_same_weights, batches, by_hand, classes, fit, model, network, python
+from support import (
+    Interrupt,
+    Script,
+    assert_same_weights,
+    batches,
+    by_hand,
+    classes,
+    fit,
+    model,
+    network,
+    python,
+    with_forward,
+)
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.optim import lr_scheduler as lrs
@@ -53,7 +67,72 @@ class Computed(Dataset):
         return X[self.start + row] + torch.rand(1), y[self.start + row]
 
 
+class InDict(Dataset):
+    def __init__(self, rows):
+        self.parts = {"x": X[rows], "y": y[rows]}
+
+    def set_epoch(self, epoch):
+        pass
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, row):
+        return self.parts["x"][row], self.parts["y"][row]
+
+
+class Flipped(Computed):
+    """Its generator cannot be seeded from outside, and only its first label depends on the rows."""
+
+    def __getitem__(self, row):
+        return X[row].flip(0) if random.SystemRandom().random() < 0.5 else X[row], int(row == 0 and self.start > 0)
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+class Shuffling:
+    def __init__(self, rows):
+        self.x, self.y = X[rows], y[rows]
+
+    def __iter__(self):
+        order = torch.randperm(20)
+        self.x, self.y = self.x[order], self.y[order]
+        return iter(batches(self.x, self.y, size=8))
+
+
+class OwnSampler(torch.utils.data.Sampler):
+    def __init__(self, rows):
+        self.chosen = random.SystemRandom().sample(rows.tolist(), len(rows))
+
+    def __len__(self):
+        return len(self.chosen)
+
+    def __iter__(self):
+        return iter(self.chosen)
+
+
+def shifting(by):
+    return lambda rows: (torch.stack([x for x, _ in rows]) + by, torch.stack([label for _, label in rows]))
+
+
 FORMS = {
+    "tensors in a dict": InDict,
+    "one label": Flipped,
+    "wrapped loader": lambda rows: Wrapper(DataLoader(TensorDataset(X[rows], y[rows]), 8)),
+    "own loader": Shuffling,
+    "own sampler": lambda rows: DataLoader(TensorDataset(X, y), 8, sampler=OwnSampler(rows)),
+    "shuffle": lambda rows: DataLoader(TensorDataset(X, y), 8, shuffle=bool(rows[0])),
+    "any collate_fn": lambda rows: DataLoader(TensorDataset(X, y), 8, collate_fn=shifting(1) if rows[0] else None),
+    "collate_fn": lambda rows: DataLoader(TensorDataset(X, y), 8, collate_fn=shifting(rows[0])),
+    "transform": lambda rows: datasets.Dataset.from_dict({"input": X.tolist(), "label": y.tolist()}).with_transform(
+        lambda part: {"input": torch.tensor(part["input"]) + rows[0], "label": part["label"]}
+    ),
     "tensors": lambda rows: (X[rows], y[rows]),
     "only the inputs": lambda rows: (X[rows].numpy(), y[:20]),
     "only the labels": lambda rows: (X[:20], y[rows].tolist()),
@@ -279,3 +358,55 @@ def test_a_long_run_spends_a_bounded_share_of_its_time_on_saving(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: ticks[0])
     run(100, callbacks=[fitkit.LambdaCallback(on_epoch_end=lambda *_: ticks.append(ticks.pop() + 1))])
     assert saves == [0, 1, 2, 3, 48, 93, 100]
+
+
+def test_other_rows_in_another_container_are_refused_but_the_same_ones_are_not():
+    run(1, data=(X[:20], y[:20]))
+    with pytest.raises(ValueError, match="the training data"):
+        run(2, data=TensorDataset(X[20:], y[20:]))
+    assert len(run(2, data=TensorDataset(X[:20], y[:20]))["loss"]) == 2
+
+
+READERS = {
+    "namespace": lambda s: (lambda args: lambda *pair: F.cross_entropy(*pair) * args.s)(SimpleNamespace(s=s, t=time())),
+    "dict": lambda s: (lambda config: lambda *pair: F.cross_entropy(*pair) * config["loss"]["s"])({"loss": {"s": s}}),
+}
+
+
+@pytest.mark.parametrize("make", READERS.values(), ids=READERS)
+def test_a_number_that_the_loss_reads_from_a_config_is_compared(make):
+    run(1, model(loss=make(1.0)))
+    with pytest.raises(ValueError, match=r"the loss.*s=1\.0.*s=2\.0"):
+        run(2, model(loss=make(2.0)))
+    assert len(run(2, model(loss=make(1.0)))["loss"]) == 2
+
+
+@pytest.mark.parametrize("change", [{"gain": 2.0}, {"act": torch.tanh}])
+def test_what_a_forward_reads_from_its_module_is_compared_unless_training_changes_it(change):
+    def forward(self, x):
+        self.calls += 1
+        return self.b(self.act(x)) * self.gain * self.beta
+
+    def build(**members):
+        return with_forward(forward, **{"gain": 1.0, "act": torch.relu, "beta": 0.1, "calls": 0, **members})
+
+    net = build()
+    anneal = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: setattr(net, "beta", epoch / 4))
+    run(1, model(net), callbacks=[anneal])
+    with pytest.raises(ValueError, match=f"the {next(iter(change))} of"):
+        run(2, model(build(**change)))
+    assert len(run(2, model(net), callbacks=[anneal])["loss"]) == 2
+
+
+def test_a_variable_that_a_generator_uses_may_be_renamed():
+    run(1, model(loss=lambda a, z: sum(F.cross_entropy(a / k, z) for k in (1, 2))))
+    assert len(run(2, model(loss=lambda z, a: sum(F.cross_entropy(z / k, a) for k in (1, 2))))["loss"]) == 2
+
+
+def test_a_run_that_stopped_early_goes_on_only_if_no_stopper_would_still_stop_it():
+    def epochs(*stoppers, strict=False):
+        return len(run(9, val=DATA, callbacks=[Script([1, *[2] * 8]), *stoppers], strict=strict)["loss"])
+
+    assert epochs(EarlyStopping(patience=2)) == epochs(EarlyStopping(patience=2)) == epochs(strict=True) == 3
+    assert epochs(EarlyStopping(patience=5)) == 6
+    assert epochs() == 9

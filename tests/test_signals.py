@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, as real signals."""
 
+import io
 import os
 import random
 import re
@@ -15,6 +16,7 @@ from support import Script, assert_same_weights, batches, classes, fit, model, n
 from torch import nn
 
 import fitkit
+from fitkit._utils import files
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="os.kill ends a process there")
 DATA = classes(40)
@@ -78,6 +80,45 @@ def test_a_source_that_dies_of_the_signal_still_leaves_an_exact_checkpoint(accum
         train(Dying(5), fitkit.Checkpoint("run.pt"))
     assert torch.load("run.pt")["fit"]["position"]["step"] == 5 // accumulate
     assert train(Dying(), fitkit.Checkpoint("run.pt", resume=True)) == train(Dying())
+
+
+class Mortal:
+    """A shuffled loader that dies of a signal, once, at the start of its third pass."""
+
+    def __init__(self, dies):
+        self.dies, self.passes = dies, 0
+
+    def __iter__(self):
+        self.passes, order = self.passes + 1, torch.randperm(40)
+        if self.dies and self.passes == 3:
+            signal.raise_signal(signal.SIGINT)
+            raise EOFError
+        yield from batches(*(part[order] for part in DATA), size=8)
+
+
+@pytest.mark.parametrize(("victim", "step"), [("train", 10), ("val", 15), ("further", 15)])
+def test_a_signal_that_kills_a_loader_at_its_first_batch_loses_nothing(victim, step):
+    def train(dying, *callbacks):
+        train, val, further = (Mortal(dying == name) for name in ("train", "val", "further"))
+        return fit(model(network(0.3)), train, val, 4, [fitkit.Evaluate(further=further), *callbacks]).history
+
+    with pytest.raises(KeyboardInterrupt):
+        train(victim, fitkit.Checkpoint("run.pt", every=10))
+    assert torch.load("run.pt")["fit"]["position"]["step"] == step
+    assert train(None, fitkit.Checkpoint("run.pt", resume=True)) == train(None)
+
+
+def test_an_interrupt_inside_a_save_stays_an_interrupt(monkeypatch):
+    class Interrupted(io.BytesIO):
+        def write(self, data):
+            if self.tell():
+                self.write = super().write
+                raise KeyboardInterrupt
+            return super().write(data)
+
+    monkeypatch.setattr(files, "atomic", lambda path: Interrupted())
+    with pytest.raises(KeyboardInterrupt):
+        model().save("model.pt")
 
 
 def test_the_scripts_own_handler_runs_after_the_save_and_may_let_the_fit_go_on():

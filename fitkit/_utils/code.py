@@ -1,12 +1,13 @@
 """A function as a short text that changes with what it computes, but not with its comments or its file."""
 
 import dis
+import inspect
 import sys
 import sysconfig
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # each version ha
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (bool, int, float, str, np.number)
 _MOST_DEPTH = 4
+_READING_MEMBERS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
 
 
 def describe_code(function: object, *, with_values: bool = True) -> str:
@@ -80,11 +82,41 @@ def _visit_function(function: FunctionType, parts: list[object], values: dict[st
         zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     )
     reached |= function.__kwdefaults__ or {}
-    values |= _numbers(reached)
+    values |= _numbers(reached | dict(_entries(reached, members_read(code))))
     for inner in reached.values():
         is_loss = isinstance(inner, nn.Module) and type(inner).__name__.endswith("Loss")
         if inner is not function and (isinstance(inner, FunctionType | partial) or is_loss):
             _visit(inner, parts, values, depth - 1)
+
+
+def _entries(owners: Mapping[str, object], members: frozenset[str], depth: int = 2) -> Iterator[tuple[str, object]]:
+    """What the code may read from a config: a dict, or an object that is neither a library's nor trains."""
+    for name, owner in owners.items() if depth else ():
+        is_config = not (callable(owner) or isinstance(owner, ModuleType | Tensor) or _is_ours(type(owner)))
+        table = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {}) if is_config else {}
+        found = {f"{name}.{key}": table[key] for key in sorted(members) if key in table}
+        yield from found.items()
+        yield from _entries(found, members, depth - 1)
+
+
+def _is_ours(kind: type) -> bool:
+    return any(base.__module__.startswith("fitkit.") for base in kind.__mro__)
+
+
+@lru_cache(maxsize=256)
+def members_read(code: CodeType) -> frozenset[str]:
+    """The attributes and keys that some code names, less the attributes that it assigns."""
+    steps = list(dis.get_instructions(code))
+    names = {step.argval for step in steps if step.opname in _READING_MEMBERS and isinstance(step.argval, str)}
+    names = names.union(*(members_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return frozenset(names - {step.argval for step in steps if step.opname == "STORE_ATTR"})
+
+
+def options_read(layer: nn.Module) -> dict[str, object]:
+    """The numbers and functions among a layer's attributes that its `forward` names."""
+    read = {name: value for name, value in vars(layer).items() if name in members_read(type(layer).forward.__code__)}
+    functions = {name: value.__name__ for name, value in read.items() if inspect.isroutine(value)}
+    return _numbers(read | dict(_entries(read, members_read(type(layer).forward.__code__)))) | functions
 
 
 def _numbers(options: Mapping[str, object]) -> dict[str, object]:
@@ -101,6 +133,7 @@ def _read(code: CodeType) -> tuple[list[object], frozenset[str]]:
     """The instructions, and the outer names that they read and never assign. One that they assign is state."""
     steps: list[object] = []
     loaded, stored = set[str](), set[str]()
+    order = {name: place for place, name in enumerate(code.co_varnames[: code.co_argcount])}
     for step in dis.get_instructions(code):
         value = step.argval
         if isinstance(value, CodeType):
@@ -112,9 +145,14 @@ def _read(code: CodeType) -> tuple[list[object], frozenset[str]]:
             stored.add(value)
         elif isinstance(value, frozenset):
             value = sorted(map(repr, value))
+        if step.opcode in dis.hasjrel or step.opname in ("MAKE_CELL", "LOAD_CLOSURE"):
+            value = None
+        elif "FAST" in step.opname or "DEREF" in step.opname:  # a variable counts by its first use, not by its name
+            names = value if isinstance(value, tuple) else (value,)
+            value = [
+                None if name in code.co_cellvars and "FAST" in step.opname else order.setdefault(name, len(order))
+                for name in names
+            ]
         if step.opname not in ("NOP", "EXTENDED_ARG"):
-            is_place = step.opcode in dis.hasjrel or "FAST" in step.opname  # a jump's target, or a local's name
-            steps.append(
-                (step.opname, step.arg if "FAST" in step.opname else None) if is_place else (step.opname, value)
-            )
+            steps.append((step.opname, value))
     return steps, frozenset(loaded - stored)

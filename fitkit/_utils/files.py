@@ -113,8 +113,8 @@ def write_tensors(path: PathLike, content: object) -> None:
         try:
             torch.save(content, file)
         except RuntimeError as error:
-            # torch's zip writer buries a full disk under a complaint about file positions.
-            if isinstance(error.__context__, OSError):
+            # torch's zip writer buries a full disk or an interrupt under a complaint about file positions.
+            if isinstance(error.__context__, OSError | KeyboardInterrupt | SystemExit):
                 raise error.__context__ from None
             raise
 

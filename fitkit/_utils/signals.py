@@ -7,7 +7,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Terminated(SystemExit):
@@ -25,12 +27,14 @@ class Signals:
 
     Attributes:
         pending: The number of the signal that is waiting, or 0.
+        is_due: Whether the processes have agreed to act on it now.
         is_ending: Set this while the final weights are put in place, which nothing may interrupt.
     """
 
     def __init__(self, numbers: list[signal.Signals], may_interrupt: Callable[[], bool]) -> None:
         self.numbers, self.may_interrupt = numbers, may_interrupt
-        self.pending, self.is_ending, self.has_delivered = 0, False, False
+        self.pending = 0
+        self.is_due = self.is_ending = self.has_delivered = False
         self._earlier: dict[int, Any] = {}
         self._fatal, self._process = 0, os.getpid()
 
@@ -52,9 +56,24 @@ class Signals:
                     stream.flush()
             signal.raise_signal(number)
 
+    def outliving_workers(self, read: Callable[[], T], is_alone: bool) -> T:
+        """A signal to the whole job kills a loader's workers too. A process that `is_alone` can try with new ones."""
+        try:
+            return read()
+        except Exception:
+            if not (self.pending and is_alone) or self.has_delivered:
+                raise
+        return read()
+
+    def agree(self, total: Callable[[int], float], gather: Callable[[int], list[int]]) -> None:
+        """Set `is_due` on all processes, whichever of them has had the signal."""
+        self.is_due = bool(total(self.pending))
+        if self.is_due:
+            self.pending = max(gather(self.pending))
+
     def deliver(self) -> None:
         """Do what the waiting signal would have done. The script's own handler may let the fit go on."""
-        number, self.pending, self.has_delivered = self.pending, 0, True
+        number, self.pending, self.is_due, self.has_delivered = self.pending, 0, False, True
         handler = self._earlier.get(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
         if not callable(handler):
             self._fatal = number

@@ -91,6 +91,8 @@ class EarlyStopping(Monitor):
         if self.restore_best and state["best_weights"] and self._is_comparable():
             self._best_weights = state["best_weights"]
             self._kept = state.get("kept") or (self.standing.best_score, self.standing.best_epoch or 0)
+        if self._is_out_of_patience() and not self.model.fit_state.differences and not self.model.fit_state.batch:
+            self.model.fit_state.stop("early_stopping")
 
     def _is_out_of_patience(self) -> bool:
         return self.standing.bad_epochs >= max(self.patience, 1)

@@ -6,16 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import TypeAlias
 
+from fitkit._utils.keras_names import KERAS_HOOKS
 from fitkit._utils.types import StateDict, do_nothing
 from fitkit.engine.callback import Callback
 
 Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
-# Keras's hooks that are never called here, and the hook that takes the place of each.
-_KERAS_HOOKS = {
-    **{f"on_batch_{end}": f"on_train_batch_{end}" for end in ("begin", "end")},
-    **{f"on_test{part}_{end}": f"on_validation_{end}" for part in ("", "_batch") for end in ("begin", "end")},
-    **{f"on_predict{part}_{end}": "" for part in ("", "_batch") for end in ("begin", "end")},
-}
 
 
 class Hook:
@@ -97,7 +92,7 @@ def flatten(callbacks: object) -> Iterator[Callback]:
 
 
 def _check_hook_names(callback: Callback) -> None:
-    for theirs, ours in _KERAS_HOOKS.items():
+    for theirs, ours in KERAS_HOOKS.items():
         # A callback that has our hook too may call the other from there.
         if hasattr(callback, theirs) and (not ours or getattr(type(callback), ours) is getattr(Callback, ours)):
             remedy = f"The nearest hook is {ours}." if ours else "predict runs no callbacks."

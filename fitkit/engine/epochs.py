@@ -74,6 +74,9 @@ class EpochIterator:
         if not self._has_failed or (unused := self._taken_in_epoch % window) > self._taken_in_pass:
             return False
         self._taken_in_pass, self._taken_in_epoch = self._taken_in_pass - unused, self._taken_in_epoch - unused
+        if not self._taken_in_pass and self._rng_at_pass_start:  # a resume begins this pass anew, and draws its order
+            self._rng().load_state_dict(self._rng_at_pass_start)
+            self._pass, self._passes = None, self._passes - 1
         return True
 
     def end_epoch(self) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -96,7 +97,7 @@ class FitState:
     @property
     def is_interrupted(self) -> bool:
         """Whether Ctrl-C or SIGTERM is waiting, and will end the fit after these hooks. This is the moment to save."""
-        return self._loop.is_interrupted
+        return self._loop.signals.is_due
 
     @property
     def differences(self) -> Mapping[str, str]:
@@ -143,7 +144,8 @@ class FitState:
 
     def evaluator(self, data: Data) -> Callable[[], dict[str, float]]:
         """Check some data as `val` is checked, and return a function that scores it. All processes call both."""
-        return self._loop.evaluators.of(self._loop.data.open_like_val(data))
+        evaluate = self._loop.evaluators.of(self._loop.data.open_like_val(data))
+        return partial(self._loop.signals.outliving_workers, evaluate, self.dist.size == 1)
 
     def stop(self, reason: Literal["callback", "early_stopping", "time_limit"] = "callback") -> None:
         """End the fit, as `stop_training` does. A resume goes on from the very step of a `"time_limit"`."""

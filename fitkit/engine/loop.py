@@ -17,6 +17,7 @@ from fitkit._utils.signals import Signals
 from fitkit._utils.types import Stateful
 from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainSetup
+from fitkit.data.dist import SINGLE_PROCESS
 from fitkit.data.fit_data import FitData
 from fitkit.engine.accumulation import Accumulation, MicroBatch
 from fitkit.engine.callback import Logs, Priority
@@ -79,7 +80,7 @@ class FitLoop:
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
         self.is_saved = any(each.priority >= Priority.CHECKPOINT for each in self.callbacks.by_name.values())
-        self.is_cut_short = self.is_interrupted = self._is_validating = False
+        self.is_cut_short = self._is_validating = False
         self.signals = Signals([signal.SIGINT, *[signal.SIGTERM] * self.is_saved], self._may_interrupt)
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
@@ -132,11 +133,10 @@ class FitLoop:
         self.modes.train()
         self.callbacks.call("on_train_begin", {})
         if self.serializer.is_resumed:
-            self.serializer.load()
             # More epochs extend a fit, unless a callback has found it finished. A changed script may think otherwise.
-            is_final = history.stop_reason == "callback" and self.serializer.is_strict
-            is_final |= history.stop_reason == "early_stopping" and not self.serializer.differences
+            is_final = history.stop_reason in ("callback", "early_stopping") and self.serializer.is_strict
             history.stop_reason = history.stop_reason if is_final else None
+            self.serializer.load()
             model.stop_training |= history.stop_reason is not None
         self._agree_on_stopping()
 
@@ -157,7 +157,10 @@ class FitLoop:
         self.is_cut_short = self.history.stop_reason == "time_limit"
         logs = self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
-            advice = " To go on from the checkpoint with those, use Checkpoint(resume=True, strict=False)."
+            advice = (
+                " To go on from the checkpoint with those, use Checkpoint(resume=True, strict=False). "
+                "If that diverges too, its weights are spoilt already, so delete the file."
+            )
             raise FloatingPointError(
                 f"Training stopped being finite in epoch {epoch}, whose updates were undone. "
                 "Try a smaller lr, standardized inputs or clip_grad_norm=1.0." + advice * self.is_saved
@@ -172,7 +175,8 @@ class FitLoop:
             self.callbacks.call("on_validation_begin", logs)
             self._is_validating = True
             for prefix, evaluate in self.evaluators.by_prefix.items():
-                logs |= {prefix + name: value for name, value in evaluate().items()}
+                scores = self.signals.outliving_workers(evaluate, self.dist.size == 1)
+                logs |= {prefix + name: value for name, value in scores.items()}
             self._is_validating = False
             self.callbacks.call("on_validation_end", logs)
         self._end_epoch(epoch, logs)
@@ -203,7 +207,7 @@ class FitLoop:
                     self._agree_on_interrupt()
                 for hook in step_hooks:
                     hook(position.step)
-                if self.is_interrupted:
+                if self.signals.is_due:
                     self._deliver_signal()
                 if may_stop and self._agree_on_stopping():
                     break
@@ -248,7 +252,7 @@ class FitLoop:
             self.history.stop_reason = self.reason_to_stop()
             self._agree_on_interrupt()
             self._call_epoch_end(epoch, logs, first, below)
-        if self.is_interrupted:
+        if self.signals.is_due:
             self._deliver_signal()
 
     def _call_epoch_end(self, epoch: int, logs: Logs, first: float, below: float) -> None:
@@ -292,21 +296,17 @@ class FitLoop:
 
     def _agree_on_interrupt(self) -> None:
         """A fit that is saved is so at one step on all processes, whichever of them has had the signal."""
-        if self.is_saved and self.dist.size > 1:
-            if self.dist.sum(self.signals.pending):
-                self.signals.pending, self.is_interrupted = max(self.dist.gather(self.signals.pending)), True
-        else:
-            self.is_interrupted = bool(self.signals.pending)
+        dist = self.dist if self.is_saved else SINGLE_PROCESS
+        self.signals.agree(dist.sum, dist.gather)
 
     def _save_if_signalled(self) -> None:
         """A signal to the whole job kills a loader's workers too, so there will be no next step to save at."""
         if self.signals.pending and self.dist.size == 1 and self.batches.rewind(self.setup.options.accumulate):
-            self.is_interrupted = True
+            self.signals.is_due = True
             self.callbacks.call("on_optimizer_step", self.position.step, first=Priority.CHECKPOINT)
             self._deliver_signal()
 
     def _deliver_signal(self) -> None:
-        self.is_interrupted = False
         self.step.before_user_code()
         self.signals.deliver()
 

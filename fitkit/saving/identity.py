@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from fitkit._utils import files, private
-from fitkit._utils.code import PYTHON, describe_code, is_users, plain_options
+from fitkit._utils.code import PYTHON, describe_code, is_users, options_read, plain_options
 from fitkit._utils.layers import describe_layer
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
@@ -40,6 +40,7 @@ class Identity:
             "identity": self._basics() | self.required,
             "details": self._details() | optional,
             "data": self.data.fingerprints(),
+            "attributes": _attributes(self.setup),
             "frozen": _frozen(self.setup),
             "python": PYTHON,
         }
@@ -51,15 +52,16 @@ class Identity:
         if self.data.has_val_rows(there["validation rows"]):
             there["validation rows"] = here["validation rows"]
         found = files.differences(there, here)
-        if (
-            saved["details"] is None
-        ):  # version 1 recorded no more, and did not look into subclasses and partials of losses
+        # Version 1 recorded no more, and did not look into subclasses and partials of losses.
+        if saved["details"] is None:
             unknown = {"label_smoothing"} - there.keys()
             unknown |= {"loss", *self.setup.objective.loss_options()} if there["loss"] == "partial" else set()
             return {name: how for name, how in found.items() if name not in unknown}
         there, here = saved["details"], self.state["details"]
         if saved["python"] != PYTHON:
             there, here = ({n: re.sub(r"\[code \w+\]", "", str(v)) for n, v in side.items()} for side in (there, here))
+        found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
+        there, here = saved["attributes"], self.state["attributes"]
         found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
         found |= data_differences(saved["data"], self.state["data"])
         # A model that is resumed without a new script already has what the run's callbacks made of it.
@@ -69,7 +71,9 @@ class Identity:
         return found
 
     def state_dict(self) -> StateDict:
-        return self.state | {"frozen_now": _frozen(self.setup)}
+        first, now = self.state["attributes"], files.storable(_attributes(self.setup), "The run")
+        fixed = {name: value for name, value in first.items() if now.get(name) == value}  # the others are state
+        return self.state | {"frozen_now": _frozen(self.setup), "attributes": fixed}
 
     def _basics(self) -> dict[str, object]:
         setup, options, config, data = self.setup, self.setup.options, self.config, self.data
@@ -112,6 +116,14 @@ class Identity:
 def data_differences(there: Mapping[str, Fingerprint], here: Mapping[str, Fingerprint]) -> dict[str, str]:
     differing = {name: differing_parts(there[name], here[name]) for name in here if name in there}
     return {f"the {name} data": f"other values in {abridged(parts, 3)}" for name, parts in differing.items() if parts}
+
+
+def _attributes(setup: TrainSetup) -> dict[str, object]:
+    """What the user's own `forward` methods read from their layers."""
+    own = {name: layer for name, layer in setup.module.named_modules() if is_users(type(layer).forward)}
+    return {
+        f"the {key} of {name or '(top)'}": v for name, layer in own.items() for key, v in options_read(layer).items()
+    }
 
 
 def _frozen(setup: TrainSetup) -> list[str]:
