@@ -1,7 +1,8 @@
 """Every use of a torch name that is not public, in one place to check against a new torch."""
 
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils import parametrize
 from torch.optim import optimizer as _optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = _BatchNorm
 Dropout = _DropoutNd
+TupleField = type(namedtuple("Example", "field").field)  # type: ignore[attr-defined]
 
 fused_adam = torch._fused_adam_
 fused_adamw = torch._fused_adamw_
@@ -34,6 +37,18 @@ LAYING_OUT = {getattr(torch.ops.aten, name).default for name in ("view", "_unsaf
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # where a DispatchMode sees the operators
 set_grad_enabled = torch._C._set_grad_enabled
 
+# A dispatch key below autograd that torch keeps for libraries outside it, and on which it registers nothing.
+_OWN_KEY_NAME = "Fake"
+_OWN_KEY: Any = torch._C._parse_dispatch_key(_OWN_KEY_NAME)
+_libraries: list[object] = []  # a registration lasts as long as its library
+with_own_kernels = partial(torch._C._IncludeDispatchKeyGuard, _OWN_KEY)
+without_own_kernels = partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(_OWN_KEY))
+has_own_kernels = partial(torch._C._dispatch_tls_is_dispatch_key_included, _OWN_KEY)
+has_dispatch_mode = torch._C._len_torch_dispatch_stack
+onednn_linear: Any = None
+if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    onednn_linear = torch.ops.mkldnn._linear_pointwise.default._op
+
 CALL_PATH = ("__call__", "_wrapped_call_impl", "_call_impl")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for name in _HOOKS]
@@ -49,7 +64,42 @@ class DispatchMode(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.intercept(func, args, kwargs or {})
+        with torch._C._SetExcludeDispatchKeyGuard(_OWN_KEY, False):  # a mode must not change which kernel runs
+            return self.intercept(func, args, kwargs or {})
+
+
+def register_own_kernels(kernels: Mapping[Any, Callable[..., Any]]) -> bool:
+    """Put functions in the place of some operators, for the threads that are inside `with_own_kernels`.
+
+    A dispatch mode could do that too, but would send every other operator through Python as well. Returns False if
+    torch or another library has taken the key.
+    """
+    taken = torch._C._dispatch_get_registrations_for_dispatch_key(_OWN_KEY_NAME)
+    if taken or torch._C._dispatch_has_backend_fallback(_OWN_KEY):
+        return False
+    _libraries.extend([everything := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
+    everything.fallback(torch.library.fallthrough_kernel, _OWN_KEY_NAME)
+    for operator, kernel in kernels.items():
+        aten.impl(operator, kernel, _OWN_KEY_NAME)
+    return True
+
+
+def is_ordinary_on_cpu(tensor: Tensor) -> bool:
+    """Whether nothing but the CPU's own kernel is left to run on it: it is not sparse, negated, wrapped or the like."""
+    return type(tensor) in (Tensor, nn.Parameter) and torch._C._dispatch_keys(tensor).raw_repr() in _ordinary_keys()
+
+
+@cache
+def _ordinary_keys() -> set[int]:
+    with torch.inference_mode():
+        inferred = torch.empty(0, device="cpu")
+    with torch.inference_mode(False):
+        return {torch._C._dispatch_keys(tensor).raw_repr() for tensor in (inferred, torch.empty(0, device="cpu"))}
+
+
+def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
+    """Let Adam make the state that it otherwise makes in its first step."""
+    optimizer._init_group(group, *([] for _ in range(6)))
 
 
 def entry_point(operator: Any) -> Callable[..., Any]:
@@ -143,11 +193,20 @@ def with_layer_versions(weights: Mapping[str, Any], versions: dict[str, Any] | N
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether `module.compile()` has been called."""
-    return module._compiled_call_impl is not None
+    """Whether `module.compile()` has been called, or this is what `torch.compile` returned."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def forget_dead_workers(loader: Any) -> None:
     """Make a DataLoader start new persistent workers, if a signal has killed those that it had."""
     if not all(worker.is_alive() for worker in getattr(getattr(loader, "_iterator", None), "_workers", ())):
         loader._iterator = None
+
+
+def is_caching_parametrizations() -> bool:
+    return bool(parametrize._cache_enabled)
+
+
+def is_grad_mode_wrapper(function: Any) -> bool:
+    """Whether this is what a decorator such as `torch.no_grad()` put around a function."""
+    return function.__globals__.get("__name__") == "torch.utils._contextlib" and hasattr(function, "__wrapped__")

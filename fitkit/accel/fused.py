@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fitkit._utils import private
-from fitkit.accel.purity import is_patch
+from fitkit.accel.known import is_patch
 from fitkit.accel.subnormals import FLUSH_EVERY, flush_subnormals
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.optim.optimizers import Optimizers, held_by
@@ -131,6 +131,8 @@ class FusedUpdate:
         if all(not group["differentiable"] and group["foreach"] is None and _are_fusable(p) for group, p in groups):
             kernels, make = [], _sgd if type(self.optimizer) is SGD else _adam
             for group, parameters in groups:
+                if make is _adam:
+                    private.make_adam_state(self.optimizer, group)
                 states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
                 if (kernel := make(self.optimizer, group, parameters, states)) is None:
                     return  # the optimizer has yet to make its state, so the next step tries again

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from itertools import chain
 from types import CellType, FunctionType
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 
 from fitkit._utils import private
 
+CONSTANTS: tuple[type, ...]
 CONSTANTS = (bool, int, float, complex, str, type(None), slice, range, torch.dtype, torch.device, torch.Size, np.number)
+CONSTANTS += (bytes, type(...), np.bool_, np.dtype, torch.memory_format, torch.layout, torch.finfo)
 
 
 class Change(Enum):
@@ -32,7 +35,10 @@ class Guards:
         self._entries: dict[tuple[int, str], tuple[Mapping[str, object], str]] = {}
         self._cells: list[CellType] = []
         self._functions: list[FunctionType] = []
-        self._layers: list[nn.Module] = []
+        self._typed: list[object] = []
+        self._containers: list[Collection[object]] = []
+        self._arrays: list[np.ndarray[Any, Any]] = []
+        self._close: list[tuple[Mapping[str, object], str, object]] = []
         self._objects: list[object] = []
         self._flags: list[object] = []
         self._aliases: list[Tensor] = []
@@ -44,12 +50,28 @@ class Guards:
     def watch_entry(self, table: Mapping[str, object], name: str) -> None:
         self._entries[id(table), name] = table, name
 
+    def watch_closely(self, table: Mapping[str, object], name: str) -> None:
+        """For an entry that can change while none of the user's code runs. It counts only if it is watched too."""
+        self._close.append((table, name, None))
+
+    def watch_container(self, container: Collection[object]) -> None:
+        """Watch the length and the items of the user's own list, set or dict, and a dict's keys."""
+        self._containers.append(container)
+        if isinstance(container, dict):
+            self._collections[id(container)] = dict.values(container)
+
+    def watch_array(self, array: np.ndarray[Any, Any]) -> None:
+        self._arrays.append(array)
+
+    def watch_type(self, value: object) -> None:
+        self._typed.append(value)
+
     def watch_function(self, function: FunctionType) -> None:
         self._functions.append(function)
         self._cells += function.__closure__ or ()
 
     def watch_layer(self, layer: nn.Module) -> None:
-        self._layers.append(layer)
+        self.watch_type(layer)
         for table in (vars(layer), *private.members(layer), *private.module_hooks(layer)):
             self.watch_items(table)
 
@@ -60,6 +82,11 @@ class Guards:
         """Take the present state as the one to compare with."""
         self._objects, self._flags = self._present_objects(), self._present_flags()
         self._aliases = [tensor.detach() for tensor in self.tensors.values()]
+        self._close = [(table, key, table[key]) for table, key, _ in self._close if (id(table), key) in self._entries]
+
+    def has_drifted(self) -> bool:
+        """Whether an entry that is watched closely has changed. This is quick enough for every step."""
+        return bool(self._close) and any(table[name] is not value for table, name, value in self._close)
 
     def check(self) -> Change:
         """Compare with the remembered state. After a change of data, the new state is the remembered one."""
@@ -80,7 +107,7 @@ class Guards:
         return Change.NOTHING if are_in_place and not changes else Change.DATA
 
     def _present_objects(self) -> list[object]:
-        objects = [*chain.from_iterable(self._collections.values()), *map(type, self._layers)]
+        objects = [*chain(*self._collections.values(), *self._containers), *map(type, self._typed)]
         objects += [table.get(name) for table, name in self._entries.values()]
         for function in self._functions:
             objects += function.__code__, function.__defaults__
@@ -88,7 +115,8 @@ class Guards:
 
     def _present_flags(self) -> list[object]:
         flags: list[object] = [(t.requires_grad, private.has_tensor_hooks(t), t.device) for t in self.tensors.values()]
-        return [*flags, torch.get_default_dtype(), has_special_mode()]
+        flags += [*map(len, self._containers), *((array.shape, array.tobytes()) for array in self._arrays)]
+        return [*flags, private.is_caching_parametrizations(), torch.get_default_dtype(), has_special_mode()]
 
 
 _EMPTY_CELL = CellType()
@@ -110,7 +138,7 @@ def is_dense_tensor(value: object) -> bool:
 def _is_data(value: object) -> bool:
     if isinstance(value, Tensor):
         return is_dense_tensor(value) and not value.requires_grad and not vars(value)
-    return isinstance(value, CONSTANTS)
+    return (type(value) in CONSTANTS and type(value) is not str) or isinstance(value, np.number)  # text may name code
 
 
 def _is_same(old: object, new: object) -> bool:

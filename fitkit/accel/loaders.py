@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
-from fitkit.accel.purity import is_patch
+from fitkit.accel.known import is_patch
 from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, batch_sizes
