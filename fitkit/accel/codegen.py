@@ -64,7 +64,8 @@ class _Names:
             return f"{{{', '.join(f'{self.of(key)}: {self.of(item)}' for key, item in tree.items())}}}"
         if isinstance(tree, list | tuple) and any(value.constant is None for value in values_in(tree)):
             items = "".join(f"{self.of(item)}, " for item in tree)
-            return f"[{items}]" if isinstance(tree, list) else f"({items})"
+            maker = self.of(tree._make) if hasattr(tree, "_make") else ""
+            return f"[{items}]" if isinstance(tree, list) else f"{maker}(({items}))"
         name = f"c{len(self.scope)}"
         self.scope[name] = replace_values(tree, lambda value: value.constant)
         return name
@@ -77,7 +78,7 @@ class _Names:
 
 def _line(node: Node, names: _Names) -> str:
     is_bindable = node.operator in _BINDINGS and isinstance(node.args[0], Value)
-    function = _BINDINGS[node.operator] if is_bindable else private.entry_point(node.operator)
+    function = node.kernel or (_BINDINGS[node.operator] if is_bindable else private.entry_point(node.operator))
     arguments = [*map(names.of, node.args), *(f"{name}={names.of(value)}" for name, value in node.kwargs.items())]
     call = f"{names.of(function)}({', '.join(arguments)})"
     return f"{names.of_results(node.results)} = {call}" if values_in(node.results) else call

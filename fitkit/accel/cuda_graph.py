@@ -42,7 +42,7 @@ def _is_capturable(node: Node, device: torch.device) -> bool:
     # Only the first result is judged, since attention also returns its random seed, on the host.
     if any(value.device != device for value in values_in(node.results)[:1]) or node.operator in _READ_ON_HOST:
         return False
-    name = node.operator.__name__.partition(".")[0].strip("_")
+    name = getattr(node.operator, "__name__", "").partition(".")[0].strip("_")
     return node.is_view or node.has_tag(torch.Tag.pointwise) or bool(_CAPTURABLE.fullmatch(name))
 
 

@@ -9,6 +9,7 @@ import torch
 from fitkit._utils.rng import RNGState
 from fitkit.accel.merging import merge_factor
 from fitkit.accel.sources import FastSource, ReadAhead
+from fitkit.accel.swaps import Swaps
 from fitkit.accel.trace_cache import TraceCache
 from fitkit.data.batch import Batch
 from fitkit.data.source import Source
@@ -33,20 +34,22 @@ class FastPass(Generic[T]):
         self, plain: InferencePass[T], cache: TraceCache, forward: Callable[[Any], Any] | None, repeats: bool
     ) -> None:
         self.plain, self.cache, self.forward, self.repeats = plain, cache, forward, repeats
+        self.swaps = Swaps(plain.modes.module, cache.device)
+        self._is_pure = False
         self._merged: Source | None = None
         self._merged_for: tuple[object, int] | None = None
 
     def __call__(self) -> T:
         plain, source = self.plain, self.plain.source
         with plain.modes.kept(training=False), torch.no_grad():
-            is_pure = (self.repeats or _is_long(source)) and self.cache.is_pure()
+            self._is_pure = is_pure = (self.repeats or _is_long(source)) and self.cache.is_pure()
             arrays = source.as_arrays() if is_pure and isinstance(source, FastSource) else None
             rng = plain.rng
-            if rng and arrays:  # nothing here draws from NumPy's or Python's generator, which are slow to save
+            if (
+                rng and arrays and self.cache.code and self.cache.code.is_certain
+            ):  # nothing here draws from NumPy's or Python's generator, which are slow to save
                 rng = RNGState(rng.device, source.generator, torch_only=True)
             with rng.kept() if rng else nullcontext():
-                if not is_pure:
-                    return plain.run(source, self._run_plainly)
                 if arrays and self.forward:
                     source = self._with_merged_batches(arrays, self.forward) or source
                 self.cache.expect(None if self.repeats else source.steps)
@@ -60,11 +63,13 @@ class FastPass(Generic[T]):
         return self._merged
 
     def _run(self, batch: Batch) -> Any:
-        return self.cache(batch) if self.cache.accepts(batch) else self._run_plainly(batch)
-
-    def _run_plainly(self, batch: Batch) -> Any:
-        self.cache.watch.before_user_code()
-        return self.plain.compute(batch)
+        with self.swaps.around(batch):
+            # Code that has shown itself not to be pure is inspected again in the next pass.
+            self._is_pure = self._is_pure and self.cache.code is not None
+            if self._is_pure and self.cache.accepts(batch):
+                return self.cache(batch)
+            self.cache.watch.before_user_code()
+            return self.plain.compute(batch)
 
 
 def _is_long(source: Source) -> bool:

@@ -1,4 +1,4 @@
-"""Dropout masks for many steps at once. torch draws them one element at a time, ten times as slowly."""
+"""Dropout masks, drawn in bulk. torch draws them one element at a time, ten times as slowly."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +7,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fitkit._utils import private
 from fitkit._utils.types import StateDict
+from fitkit.data.forms import draw_seed
 
 BLOCK_ELEMENTS = 1 << 17
 MOST_BLOCK_STEPS = 256
+FEWEST_ELEMENTS = 1 << 12  # for a mask on its own, whose generator must first be seeded
+
+
+def suits_rate(rate: float) -> bool:
+    return 0.01 <= rate <= 0.99
+
+
+def suits_bernoulli(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> bool:
+    return mask.numel() >= FEWEST_ELEMENTS and suits_rate(p) and private.is_ordinary_on_cpu(mask)
+
+
+def bernoulli_(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
+    """It follows from torch's generator alone, so checkpointing, which restores that, gets the same mask again."""
+    bits = np.random.PCG64DXSM(draw_seed(generator))
+    return mask.copy_(_kept(bits, 1, mask.numel(), 1 - p).view(mask.shape))
+
+
+def _kept(bits: np.random.BitGenerator, count: int, size: int, rate: float) -> Tensor:
+    """Masks of zeros and ones. 16 bits for each element meet the rate to within 1e-5."""
+    draws = bits.random_raw((count, _words(size))).view(np.uint16)[:, :size]
+    return torch.from_numpy((draws >= round(rate * 2**16)).view(np.uint8))
+
+
+def _words(size: int) -> int:
+    return (size + 3) // 4
 
 
 class Masks:
@@ -34,9 +61,7 @@ class Masks:
         self.place += 1
         place, size = self.place, math.prod(shape)
         steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // size))
-        words = (size + 3) // 4  # 16 bits for each element, which meets the rate to within 1e-5
         scale = 1 / (1 - rate)
-        threshold = round(rate * 2**16)
         first = count = uses = 0
         block: Tensor | None = None
 
@@ -45,11 +70,10 @@ class Masks:
             if block is not None and 0 <= self.step - first < count:
                 return block[self.step - first]
             if self.key is None:
-                self.key = int(torch.empty((), dtype=torch.int64).random_())
+                self.key = draw_seed()
             ahead = steps if (uses := uses + 1) > 1 else 1  # outside a recording, it is asked only once
-            bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * words)
-            draws = bits.random_raw((ahead, words)).view(np.uint16)[:, :size]
-            masks = torch.from_numpy((draws >= threshold).view(np.uint8)).to(dtype).mul_(scale).view(ahead, *shape)
+            bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * _words(size))
+            masks = _kept(bits, ahead, size, rate).to(dtype).mul_(scale).view(ahead, *shape)
             if ahead > 1:
                 first, count, block = self.step, ahead, masks
             return masks[0]

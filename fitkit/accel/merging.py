@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fitkit._utils import private
 from fitkit._utils.rng import RNGState
 from fitkit.accel.purity import PureCode
 from fitkit.accel.recorder import depends_on_values
+from fitkit.accel.unseen_reads import UnseenReads
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
 
@@ -56,6 +58,12 @@ class _Probe(private.DispatchMode):
             self._own |= set(map(private.storage_id, made))
         return result
 
+    def refuse(self, reason: str) -> None:
+        raise Unmergeable
+
+    def trusting(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def _has_rows(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.numel() > 0 and value.numel() % self.rows == 0
 
@@ -77,7 +85,7 @@ class _Outline(private.DispatchMode):
 
 def merge_factor(source: ArraySource, forward: Callable[[Any], Any], code: PureCode) -> int:
     """How many batches may go as one. `forward` must be pure, since it is tried on a few rows, alone and merged."""
-    if len(source.sizes) < 2 or source.dist.size > 1:
+    if not code.is_certain or len(source.sizes) < 2 or source.dist.size > 1:
         return 1
     table, size = source.table, source.sizes[0]
     room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
@@ -88,7 +96,7 @@ def merge_factor(source: ArraySource, forward: Callable[[Any], Any], code: PureC
     try:
         with RNGState(table.device, torch_only=True).kept():
             few = _sample(source, rows)
-            with _Probe(rows, leaves(few)) as probe:
+            with _Probe(rows, leaves(few)) as probe, UnseenReads(probe) if code.reads_values else nullcontext():
                 alone = leaves(forward(few))
             factor = min(len(source.sizes), room // (size * (probe.bytes // rows + table.row_bytes)))
             if factor < 2:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fitkit._utils.types import StateDict
 from fitkit.accel.fused import FusedOptimizers
+from fitkit.accel.swaps import Swaps
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.engine.accumulation import MicroBatch
 from fitkit.engine.own_step import OwnStep
@@ -16,13 +17,15 @@ class FusedOwnStep:
     def __init__(self, plain: OwnStep, watch: UserCodeWatch) -> None:
         self.plain, self.watch = plain, watch
         plain.optimizers = self._fused = FusedOptimizers(plain.optimizers, watch)
+        self.swaps = Swaps(plain.setup.module, plain.setup.device)
 
     def zero_grad(self) -> None:
         self.plain.zero_grad()
 
     def backward(self, micro: MicroBatch) -> Result:
         self.watch.before_user_code()
-        return self.plain.backward(micro)
+        with self.swaps.around(micro.batch):
+            return self.plain.backward(micro)
 
     def minimize(self, loss: LossResult, glob: str | None, retain_graph: bool) -> None:
         self.plain.minimize(loss, glob, retain_graph)

@@ -69,7 +69,7 @@ def reuse_buffers(recording: Recording, kept_outputs: Collection[Value]) -> None
     for node in recording.nodes:
         result = node.results
         can_write = node.operator in _WRITING and isinstance(node.args[0], Value) and result not in must_be_fresh
-        if can_write and result.device.type == "cpu" and 0 < result.nbytes <= room:
+        if can_write and not node.kernel and result.device.type == "cpu" and 0 < result.nbytes <= room:
             room -= result.nbytes
             result.constant = torch.empty_strided(result.shape, result.stride, dtype=result.dtype, device=result.device)
             node.operator, keyword = _WRITING[node.operator]

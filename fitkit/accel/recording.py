@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fitkit._utils import private
+from fitkit.accel.reasons import Place
 
 
 class Value:
@@ -29,17 +30,34 @@ class Value:
         return self._base or self
 
 
+class OtherBranch(Exception):
+    """The real code would take another path than the recorded one."""
+
+
+class Expectation:
+    """Stands for an operator from which Python learnt a yes, a no or a whole number, and checks it in each replay."""
+
+    def __init__(self, operator: Callable[..., Any], expected: int, place: Place | None) -> None:
+        self.operator, self.expected, self.place = private.entry_point(operator), expected, place
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        if self.operator(*args, **kwargs) != self.expected:
+            raise OtherBranch
+
+
 @dataclass(eq=False)
 class Node:
     """One call. Its arguments and results have a `Value` in the place of each tensor.
 
     The operator is one of `torch.ops`, or a plain function such as a supplier of dropout masks.
+    A `kernel` is a swap that a replay calls in its place.
     """
 
     operator: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: Any = None
+    kernel: Callable[..., Any] | None = None
 
     @property
     def reads(self) -> list[Value]:
@@ -80,7 +98,7 @@ def values_in(tree: Any) -> list[Value]:
         return [tree]
     if type(tree) is dict:
         tree = list(tree.values())
-    return [value for item in tree for value in values_in(item)] if type(tree) in (list, tuple) else []
+    return [value for item in tree for value in values_in(item)] if is_sequence(tree) else []
 
 
 def replace_values(tree: Any, function: Callable[[Value], object]) -> Any:
@@ -89,4 +107,13 @@ def replace_values(tree: Any, function: Callable[[Value], object]) -> Any:
         return function(tree)
     if type(tree) is dict:
         return {key: replace_values(item, function) for key, item in tree.items()}
-    return type(tree)([replace_values(item, function) for item in tree]) if type(tree) in (list, tuple) else tree
+    return rebuilt(tree, [replace_values(item, function) for item in tree]) if is_sequence(tree) else tree
+
+
+def is_sequence(tree: object) -> bool:
+    return type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make"))
+
+
+def rebuilt(sequence: Any, items: list[Any]) -> Any:
+    """A list, tuple or namedtuple like `sequence`, of other items."""
+    return getattr(sequence, "_make", type(sequence))(items)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from fitkit._utils.rng import RNGState
 from fitkit.accel.codegen import as_function
 from fitkit.accel.cuda_graph import WARM_UP_CALLS, CudaGraph, can_be_graph
 from fitkit.accel.passes import optimize
-from fitkit.accel.recording import Recording, values_in
+from fitkit.accel.recording import Expectation, OtherBranch, Recording, values_in
 from fitkit.data.batch import leaves
 
 CHECK_INTERVAL_GROWTH = 16  # replays 1, 16, 256 and so on are checked
+MOST_MISSES = 0.4  # of the calls
 ROUNDING = 1e-3  # of a tensor's largest value: a GPU's sums differ by less from call to call
 
 
@@ -42,7 +44,7 @@ class Replay:
         self.is_sound = True
         self._device = device
         self._unvaried = dict(enumerate(recorded_inputs))
-        self._calls = self._checks = 0
+        self._calls = self._checks = self._misses = 0
         self._next_check = self._first_checks = 1
         written = recording.written()
         self._written_inputs = [value in written for value in recording.inputs]
@@ -52,8 +54,17 @@ class Replay:
             t.detach() for t in fixed if type(t) is not nn.Parameter or private.storage_id(t) in written_memory
         ]
 
+        branches = [node for node in recording.nodes if isinstance(node.operator, Expectation)]
+        self.first_branch = branches[0].operator.place if branches else None  # type: ignore[attr-defined]
+        early = Recording(
+            recording.inputs, recording.nodes[: recording.nodes.index(branches[-1])] if branches else [], None
+        )
+        undo = _Undo(early, self._state, device) if branches else None  # before the passes add writes of their own
+
         optimize(recording, kept_outputs=values_in(recording.output[0] if has_gradients else recording.output))
         self.run: Callable[..., Any] = as_function(recording)
+        if undo and undo.is_needed:
+            self.run = partial(undo.on_other_branch, self.run)
         if device.type == "cuda" and can_be_graph(recording, device):
             self.run = CudaGraph(self.run, device, has_gradients)
             self._first_checks += WARM_UP_CALLS  # up to the first call of the graph itself
@@ -63,24 +74,29 @@ class Replay:
         self._calls += 1
         return self._calls >= self._next_check or (bool(self._unvaried) and bool(self._varied(inputs)))
 
+    def survives_a_miss(self) -> bool:
+        """Count a call that took another branch, and say whether the replay still pays."""
+        self._misses += 1
+        return self._misses <= 4 + self._calls * MOST_MISSES
+
     def check(self, inputs: list[Tensor], real_call: Callable[[], Any]) -> Any:
         """Make a replay that leaves no trace, then the real call, whose result is returned. Sets `is_sound`."""
+        rng = RNGState(self._device, torch_only=True)
+        with rng.kept():
+            replayed = self._trial(inputs, rng)  # on another branch this raises, and the check is still due
         for place in self._varied(inputs):
             del self._unvaried[place]
         self._checks += 1
         if self._calls >= self._next_check:
             is_early = self._calls < self._first_checks
             self._next_check = self._calls + 1 if is_early else self._calls * CHECK_INTERVAL_GROWTH
-        rng = RNGState(self._device, torch_only=True)
-        with rng.kept():
-            replayed = self._trial(inputs, rng)
         result = real_call()
         real = leaves((result, inputs, self._state, rng.state_dict()))
         if not _all_alike(replayed, real, 0.0):
             is_rounding = _all_alike(replayed, real, ROUNDING)
             # On the CPU a replay must give the same bits, or a resumed run would not.
             self.is_sound = is_rounding and self._device.type != "cpu"
-            if not is_rounding and self._calls > self._checks:
+            if not is_rounding and self._calls > self._checks + self._misses:
                 warnings.warn(
                     f"A replay of the module differed from a real call after {self._calls:,} calls, so some of "
                     "those may have been wrong. The module now runs the ordinary way. To rule this out from the "
@@ -106,6 +122,31 @@ class Replay:
 
     def _varied(self, inputs: list[Tensor]) -> list[int]:
         return [place for place, recorded in self._unvaried.items() if not torch.equal(inputs[place], recorded)]
+
+
+class _Undo:
+    """Takes back what the nodes before a branch did to inputs, buffers and the random generators."""
+
+    def __init__(self, early: Recording, state: list[Tensor], device: torch.device) -> None:
+        written = early.written()
+        memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
+        self._state = [tensor for tensor in state if private.storage_id(tensor) in memory]
+        self._inputs = [place for place, value in enumerate(early.inputs) if value in written]
+        draws = any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in early.nodes)
+        self._rng = RNGState(device, torch_only=True) if draws else None
+        self.is_needed = bool(self._state or self._inputs or draws)
+
+    def on_other_branch(self, run: Callable[..., Any], *inputs: Tensor) -> Any:
+        tensors = [*self._state, *(inputs[place] for place in self._inputs)]
+        before, drawn = [tensor.clone() for tensor in tensors], self._rng and self._rng.state_dict()
+        try:
+            return run(*inputs)
+        except OtherBranch:
+            for tensor, saved in zip(tensors, before, strict=True):
+                tensor.copy_(saved)
+            if self._rng and drawn:
+                self._rng.load_state_dict(drawn)
+            raise
 
 
 def _all_alike(replayed: list[object], real: list[object], tolerance: float) -> bool:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fitkit._utils import private
-from fitkit.accel.masks import Masks
+from fitkit.accel.masks import Masks, suits_rate
 from fitkit.data.batch import leaves, map_tensors
 
 _RELUS = (functional.relu, torch.relu, Tensor.relu)
@@ -92,7 +92,7 @@ class Rewrites(TorchFunctionMode):
 
     def _can_mask(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
         is_plain = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.numel() > 0
-        return self.masks is not None and training and not inplace and 0.01 <= p <= 0.99 and is_plain
+        return self.masks is not None and training and not inplace and suits_rate(p) and is_plain
 
     def _mask_supplier(self, x: Tensor, rate: float) -> Callable[[], Tensor]:
         assert self.masks is not None

@@ -11,6 +11,8 @@ from fitkit.accel.fused import FusedOptimizers
 from fitkit.accel.masks import Masks
 from fitkit.accel.passes import BUFFER_BYTES
 from fitkit.accel.purity import PureCode, inspect_loss
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.swaps import Swaps
 from fitkit.accel.threads import ThreadLimit
 from fitkit.accel.trace_cache import MOST_BYTES, TraceCache
 from fitkit.accel.watch import UserCodeWatch
@@ -33,8 +35,9 @@ class FastStep:
         self.plain, self.watch = copy.copy(plain), watch
         self.plain.optimizers = self._fused = FusedOptimizers(plain.optimizers, watch)
         self._masks = Masks()
+        self.swaps = Swaps(plain.setup.module, plain.setup.device, plain.setup.options.torch_compile)
         self._parameters: list[nn.Parameter] = []  # as of the latest inspection
-        self._cache = TraceCache(
+        self.cache = TraceCache(
             partial(_fresh_gradients, plain, self._parameters),
             partial(_inspect, plain, self._parameters),
             watch,
@@ -42,7 +45,7 @@ class FastStep:
             self._masks,
             threads,
         )
-        self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self._cache
+        self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self.cache
         self._plain_steps_left = 0
         self._static: list[Tensor | None] | None = None  # the static gradients, while they are in `.grad`
 
@@ -51,9 +54,15 @@ class FastStep:
             self.plain.zero_grad()
 
     def backward(self, micro: MicroBatch) -> Result:
-        # A replay gives the gradient of the whole loss, which cannot be shared out among several heads afterwards.
-        needs_each_head = micro.shares is not None and self.plain.setup.objective.has_several_means(micro.batch)
-        if self._plain_steps_left or needs_each_head or not self._cache.accepts(micro.batch):
+        with self.swaps.around(micro.batch):
+            return self._backward(micro)
+
+    def _backward(self, micro: MicroBatch) -> Result:
+        if (
+            self._plain_steps_left
+            or not self.cache.accepts(micro.batch)
+            or (micro.shares and not self._can_share(micro))
+        ):
             self._plain_steps_left = (self._plain_steps_left or STEPS_BETWEEN_INSPECTIONS) - 1
             if self._static is not None:
                 self.plain.zero_grad()
@@ -63,11 +72,13 @@ class FastStep:
         if micro.shares is not None:
             return self._accumulate(micro)
         result, gradients = self._gradients_of(micro.batch)
-        if gradients is not self._static:
+        if self.cache.code is None:  # the call has shown it not to be pure
+            self._plain_steps_left = STEPS_BETWEEN_INSPECTIONS - 1
+        elif gradients is not self._static:
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient
             # Large gradients come from no replay, and must not be held while the next ones are computed.
-            self._static = gradients if self._cache.parameter_bytes <= MOST_BYTES else []
+            self._static = gradients if self.cache.parameter_bytes <= MOST_BYTES else []
             self.watch.undo_before_user_code(self._hand_over)
         return result
 
@@ -87,6 +98,16 @@ class FastStep:
         if state:  # a checkpoint of the plain step has none
             self._masks.load_state_dict(state["masks"])
             self._fused.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+
+    def _can_share(self, micro: MicroBatch) -> bool:
+        """A replay gives the gradient of the whole loss, which is then scaled, and so rounds in its own way."""
+        if self.plain.setup.objective.has_several_means(micro.batch):
+            self.cache.refusal = "accumulate weighs each output's loss by itself"
+        elif self.cache.code and not self.cache.code.is_certain:
+            self.cache.refusal = "under accumulate, every line that it can reach must be known to be harmless"
+        else:
+            return True
+        return False
 
     def _hand_over(self) -> None:
         self._static = None
@@ -117,10 +138,10 @@ class FastStep:
 
 
 # These are functions, not methods, so that no reference cycle keeps a finished fit's memory.
-def _inspect(plain: TrainStep, parameters: list[nn.Parameter]) -> PureCode | None:
+def _inspect(plain: TrainStep, parameters: list[nn.Parameter]) -> PureCode:
     setup = plain.setup
     if plain.scaler or plain.parallel or setup.options.torch_compile:
-        return None
+        raise Refusal("it does not combine with fp16, torchrun or torch_compile")
     parameters[:] = plain.parameters()
     return inspect_loss(setup, parameters)
 

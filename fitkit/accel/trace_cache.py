@@ -1,6 +1,7 @@
 """Running a pure function of a batch from its recordings, where that is safe and pays."""
 
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
@@ -10,16 +11,20 @@ from torch import Tensor, nn
 from fitkit.accel.guards import Change, is_dense_tensor
 from fitkit.accel.masks import Masks
 from fitkit.accel.purity import PureCode
+from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
+from fitkit.accel.recording import OtherBranch
 from fitkit.accel.replay import Replay
 from fitkit.accel.rewrites import Rewrites
 from fitkit.accel.threads import ThreadLimit
+from fitkit.accel.unseen_reads import UnseenReads
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 
 FREE_RECORDINGS = 6
 CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
 MOST_RECORDINGS = 32
+MOST_DROPPED = 3  # recordings of a branch that turned out to be rarely taken
 FEWEST_CALLS = 24
 # With a larger batch or set of gradients, Python is no cost worth saving, and a check would hold two of each.
 MOST_BYTES = 64 << 20
@@ -39,12 +44,14 @@ class TraceCache:
     Attributes:
         code: The latest inspection, or `None` if the code is not pure.
         version: Rises whenever the guards find a change.
+        replayed: The number of calls that a replay has served.
+        refusal: The latest reason for which a call could not be replayed.
     """
 
     def __init__(
         self,
         function: Callable[[Batch], Any],
-        inspect: Callable[[], PureCode | None],
+        inspect: Callable[[], PureCode],
         watch: UserCodeWatch,
         device: torch.device,
         masks: Masks | None = None,
@@ -52,17 +59,19 @@ class TraceCache:
     ) -> None:
         self.function, self.inspect, self.watch, self.device, self.masks = function, inspect, watch, device, masks
         self.code: PureCode | None = None
+        self.refusal: str | None = None
         self.threads = threads if device.type == "cpu" else None
-        self.version = self.parameter_bytes = 0
+        self.version = self.parameter_bytes = self.replayed = 0
         self._checked_at: int | None = None
         self._replays: dict[Hashable, Replay] = {}
         self._seen: set[Hashable] = set()
-        self._calls = self._recordings_made = 0
+        self._calls = self._recordings_made = self._dropped = 0
         self._can_record = self._is_rewritten = self._has_failed_check = False
+        self._is_worth_it = True
 
     def is_pure(self) -> bool:
-        """Whether the code is pure. The guards are checked first, if the user's code has run."""
-        if self._checked_at != self.watch.runs:
+        """Whether the code is pure. The guards are checked first, if anything may have changed."""
+        if self._checked_at != self.watch.runs or (self.code is not None and self.code.guards.has_drifted()):
             self._checked_at = self.watch.runs
             change = self.code.guards.check() if self.code else Change.CODE
             if change is Change.CODE:
@@ -73,72 +82,127 @@ class TraceCache:
 
     def accepts(self, batch: Batch) -> bool:
         """Whether the cache may be called on this batch now. If not, the user's code must run the ordinary way."""
-        return self.is_pure() and _holds_only_data(batch)
+        if self.is_pure() and not _holds_only_data(batch):
+            self.refusal = "a batch holds something other than plain tensors"
+            return False
+        return self.code is not None
 
     def expect(self, calls: int | None) -> None:
         """Say how many calls are to come in all, since a recording needs some to earn its cost."""
-        self._can_record &= calls is None or calls >= FEWEST_CALLS
+        self._is_worth_it = calls is None or calls >= FEWEST_CALLS
 
     def __call__(self, batch: Batch) -> Any:
-        assert self._checked_at == self.watch.runs, "accepts must follow the user's code"
+        assert self._checked_at == self.watch.runs and self.code, "accepts must follow the user's code"
         self._calls += 1
         inputs, key = _inputs_and_key(batch)
-        if self.threads:
+        if self.threads and self.code.is_certain:
             self.threads.choose(self.parameter_bytes * sum(map(_BYTES, inputs)))
         if replay := self._replays.get(key):
-            if not replay.needs_check(inputs):
-                return replay.run(*inputs)
-            result = replay.check(inputs, lambda: self._real_call(batch))
-            if not replay.is_sound:
-                self._has_failed_check = True
-                self._forget()
-            return result
+            try:
+                if replay.needs_check(inputs):
+                    return self._check(replay, batch, inputs)
+                result = replay.run(*inputs)
+                self.replayed += 1
+                return result
+            except OtherBranch:
+                if not replay.survives_a_miss():
+                    self._drop(key, replay)
+            return self._real_call(batch)
         return self._record(key, batch, inputs) if self._is_worth_recording(key, inputs) else self._real_call(batch)
 
     def _inspect(self) -> None:
-        self.code = code = self.inspect() if self.device.type in ("cpu", "cuda") else None
-        tensors = code.guards.tensors.values() if code else ()
+        try:
+            if self.device.type not in ("cpu", "cuda"):
+                raise Refusal("it is for the CPU and CUDA")
+            self.code = code = self.inspect()
+        except Refusal as refusal:
+            self.code, self.refusal = None, str(refusal)
+            return
+        tensors = code.guards.tensors.values()
         self.parameter_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, nn.Parameter))
-        if code is None or self.device.type != "cpu":
+        if not code.is_certain or self.device.type != "cpu":
             self._is_rewritten = False
         elif self.masks:
             self._is_rewritten = code.has_layer(nn.Conv2d, nn.Dropout) or "dropout" in code.attributes
-        else:  # in eval mode, attention has a path of its own, which it leaves when it sees a rewrite
-            self._is_rewritten = code.has_layer(nn.Conv2d) and not code.has_layer(nn.MultiheadAttention)
+        else:
+            self._is_rewritten = code.has_layer(nn.Conv2d) and not self._has_own_path(code)
+
+    def _has_own_path(self, code: PureCode) -> bool:
+        """In eval mode, attention has a path of its own, which it leaves under a mode for torch's functions."""
+        return self.masks is None and code.has_layer(nn.MultiheadAttention)
 
     def _forget(self) -> None:
+        if self._seen and self.code:
+            self.refusal = "something that it reads keeps changing"
         self.version += 1
         self._replays, self._seen, self._can_record = {}, set(), not self._has_failed_check
+        if self.code and self.code.reads_values and self._has_own_path(self.code):
+            self._can_record = False
 
-    def _real_call(self, batch: Batch, obtain: Callable[[Callable[[], Tensor]], Tensor] = lambda get: get()) -> Any:
-        if not self._is_rewritten:
-            return self.function(batch)
-        with Rewrites(self.masks, obtain) as rewrites:
-            result = self.function(batch)
-        return map_tensors(rewrites.in_usual_layout, result)
+    def _check(self, replay: Replay, batch: Batch, inputs: list[Tensor]) -> Any:
+        result = replay.check(inputs, lambda: self._real_call(batch))
+        if not replay.is_sound:
+            self._has_failed_check = True
+            self._forget()
+            self.refusal = "a replay differed from a real call"
+        return result
+
+    def _drop(self, key: Hashable, replay: Replay) -> None:
+        del self._replays[key]
+        self._dropped += 1
+        self._can_record &= self._dropped < MOST_DROPPED
+        self.refusal = str(Refusal("it often branches on the values of a tensor", replay.first_branch))
+
+    def _real_call(self, batch: Batch, recorder: Recorder | None = None) -> Any:
+        code = self.code
+        assert code is not None
+        if not code.is_certain:
+            self.watch.before_user_code()
+        with ExitStack() as stack:
+            refusals = [] if code.is_certain else stack.enter_context(code.watched())
+            if recorder:
+                stack.enter_context(recorder)
+                if code.reads_values:
+                    stack.enter_context(UnseenReads(recorder))
+            if self._is_rewritten:
+                with Rewrites(self.masks, recorder.call_each_time if recorder else lambda get: get()) as rewrites:
+                    result = self.function(batch)
+                result = map_tensors(rewrites.in_usual_layout, result)
+            else:
+                result = self.function(batch)
+        if refusals:
+            self.code, self.refusal = None, str(refusals[0])
+        return result
 
     def _is_worth_recording(self, key: Hashable, inputs: list[Tensor]) -> bool:
-        is_repeat = key in self._seen
-        if len(self._seen) < 10 * MOST_RECORDINGS:
-            self._seen.add(key)
+        if key not in self._seen:
+            if len(self._seen) < 10 * MOST_RECORDINGS:
+                self._seen.add(key)
+            if len(self._seen) > FREE_RECORDINGS:
+                self.refusal = "its batches have many different shapes"
+            return False
         is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
-        if not (self.code and self._can_record and is_repeat and is_earned and len(self._replays) < MOST_RECORDINGS):
+        has_room = len(self._replays) < MOST_RECORDINGS
+        if not (self.code and self._can_record and self._is_worth_it and is_earned and has_room):
             return False
         trained = [tensor for tensor in self.code.guards.tensors.values() if self.masks and tensor.requires_grad]
-        return sum(tensor.nbytes for tensor in (*inputs, *trained)) <= MOST_BYTES
+        if sum(tensor.nbytes for tensor in (*inputs, *trained)) > MOST_BYTES:
+            self.refusal = "it is so large that a replay would save nothing"
+            return False
+        return True
 
     def _record(self, key: Hashable, batch: Batch, inputs: list[Tensor]) -> Any:
-        assert self.code is not None
+        code = self.code
+        assert code is not None
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
-        copies, fixed = [tensor.clone() for tensor in inputs], list(self.code.guards.tensors.values())
-        with Recorder(inputs, fixed) as recorder:
-            result = self._real_call(with_leaves(batch, inputs), recorder.call_each_time)
+        copies, fixed = [tensor.clone() for tensor in inputs], list(code.guards.tensors.values())
+        result = self._real_call(with_leaves(batch, inputs), recorder := Recorder(inputs, fixed))
         recording = recorder.finish(result)
-        if recording is None or self.code.guards.check() is not Change.NOTHING:
-            self._can_record = False
-        else:
+        if recording and self.code and code.guards.check() is Change.NOTHING:
             self._replays[key] = Replay(recording, copies, fixed, self.device, has_gradients=self.masks is not None)
+        elif self.code:
+            self._can_record, self.refusal = False, recorder.refusal or "it changes a layer that outlives the call"
         return result
 
 

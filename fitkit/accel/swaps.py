@@ -1,0 +1,105 @@
+"""Quicker kernels for a few of torch's operators on the CPU, for any module.
+
+They stand in below autograd, which still derives the backward pass, and whose own products are swapped too.
+Each gives the shape, the strides and, to rounding, the values of the plain operator.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fitkit._utils import private
+from fitkit.accel import masks, products
+from fitkit.accel.threads import TINY
+from fitkit.data.batch import Batch, leaves
+
+aten = torch.ops.aten
+FEWEST_POOLED = 1 << 15
+FEWEST_CHANNELS = 8
+_OFF = nullcontext()
+
+
+class Swap(NamedTuple):
+    """A kernel, and the test of whether it suits some arguments. That looks at no values."""
+
+    name: str
+    suits: Callable[..., bool]
+    kernel: Callable[..., Any]
+
+
+def _suits_max_pool(x: Tensor, *options: object, **named: object) -> bool:
+    is_large = x.ndim == 4 and x.shape[1] >= FEWEST_CHANNELS and min(x.shape[2:]) > 1 and x.numel() >= FEWEST_POOLED
+    return is_large and x.dtype is torch.float32 and private.is_ordinary_on_cpu(x) and x.is_contiguous()
+
+
+def _max_pool(x: Tensor, *options: object, **named: object) -> tuple[Tensor, ...]:
+    """Only the channels-last kernel uses vector instructions."""
+    pooled = aten.max_pool2d_with_indices(x.contiguous(memory_format=torch.channels_last), *options, **named)
+    return tuple(each.clone(memory_format=torch.contiguous_format) for each in pooled)
+
+
+TABLE: dict[Any, Swap] = {
+    aten.mm.default: Swap("matrix products", products.suits_mm, products.mm),
+    aten.addmm.default: Swap("matrix products", products.suits_addmm, products.addmm),
+    aten.bernoulli_.float: Swap("dropout masks", masks.suits_bernoulli, masks.bernoulli_),
+    aten.max_pool2d_with_indices.default: Swap("pooling", _suits_max_pool, _max_pool),
+}
+
+
+class Swaps:
+    """Switches the swaps on around the calls of one module, in this thread alone.
+
+    Attributes:
+        reason: Why they are off, if they are so for every batch.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, is_compiled: bool = False) -> None:
+        self.module, self.calls = module, 0
+        self.reason = None if device.type == "cpu" else "they are for the CPU"
+        if is_compiled or any(map(private.is_compiled, module.modules())):
+            self.reason = "torch.compile chooses the kernels"
+        self._parameter_bytes: int | None = None
+
+    def around(self, batch: Batch) -> AbstractContextManager[object]:
+        """Tiny work has nothing to swap, and would only pay for the question."""
+        if self.reason or (self._parameter_bytes or self._weigh()) * _bytes_of(batch.x) <= TINY:
+            return _OFF
+        if not _install():
+            self.reason = "this version of torch has no place for them"
+            return _OFF
+        self.calls += 1
+        return private.with_own_kernels()
+
+    def _weigh(self) -> int:
+        parameters = list(self.module.parameters())
+        if any(map(nn.parameter.is_lazy, parameters)):
+            return 0
+        self._parameter_bytes = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+        return self._parameter_bytes
+
+
+def kernel_for(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    swap = TABLE.get(operator)
+    return swap.kernel if swap and swap.suits(*args, **kwargs) else None
+
+
+@cache
+def _install() -> bool:
+    return private.register_own_kernels({operator: partial(_run, operator) for operator in TABLE})
+
+
+def _run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with private.without_own_kernels():
+        # A mode that watches the operators, such as the recorder, is shown the plain one.
+        kernel = None if private.has_dispatch_mode() else kernel_for(operator, args, kwargs)
+        return (kernel or private.entry_point(operator))(*args, **kwargs)
+
+
+def _bytes_of(x: Any) -> int:
+    if type(x) is Tensor and x.layout is torch.strided:
+        return x.nbytes
+    return sum(leaf.numel() * leaf.element_size() if isinstance(leaf, Tensor) else TINY for leaf in leaves(x))
