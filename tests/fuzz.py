@@ -7,11 +7,13 @@ import random
 import sys
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import torch
-from spies import counting_shortcuts
+from spies import counting_shortcuts, swapping_everything
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
@@ -57,6 +59,19 @@ class DrawsInPython(nn.Module):
         return x * 0.5 if self.training and random.random() < 0.1 else x
 
 
+class CountsWhenShifted(nn.Module):
+    """Its side effect lies on a line that only some calls reach."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x):
+        if self.training and x[0, 1] > 0.7:
+            self.count += 1
+        return x * (1 + self.count % 2 / 4)
+
+
 class Pictures(nn.Module):
     def __init__(self, is_permuted):
         super().__init__()
@@ -82,6 +97,7 @@ class Net(nn.Module):
         self.head, self.sometimes = nn.Linear(WIDTH, 3), nn.Linear(WIDTH, WIDTH)
         self.register_buffer("offset", torch.zeros(WIDTH))
         self.scale, self.is_deep = 1.0, False
+        self.config = SimpleNamespace(gains=[1.0, 1.0], options={"shift": 0.0})
 
     def forward(self, x):
         hidden = self.stem(x)
@@ -89,6 +105,7 @@ class Net(nn.Module):
             hidden = block(hidden)
         if self.is_deep:
             hidden = self.sometimes(hidden)
+        hidden = hidden * self.config.gains[-1] + self.config.options.get("shift", 0.2)
         return self.head(self.noise(self.act(hidden + self.offset))) * self.scale
 
 
@@ -102,7 +119,7 @@ PURE_BLOCKS = [
     *(lambda: nn.Linear(WIDTH, WIDTH), lambda: Residual(WIDTH, WIDTH), lambda: Gate(WIDTH, WIDTH), Centre),
     *(lambda: nn.BatchNorm1d(WIDTH, eps=0.1), lambda: nn.LayerNorm(WIDTH, eps=0.1), nn.GELU, nn.SiLU, nn.PReLU),
 ]
-OTHER_BLOCKS = [PicksByValue, Branches, DrawsInPython]
+OTHER_BLOCKS = [PicksByValue, Branches, DrawsInPython, CountsWhenShifted]
 
 
 class Reassigning(optim.SGD):
@@ -171,6 +188,10 @@ def write_through_numpy(world):
 EDITS = {
     "attribute": lambda w: setattr(w.net, "scale", w.rng.uniform(0.5, 1.5)),
     "flag": lambda w: setattr(w.net, "is_deep", not w.net.is_deep),
+    "config's list": lambda w: w.net.config.gains.append(w.rng.uniform(0.5, 1.5)),
+    "config's dict": lambda w: (
+        w.net.config.options.pop("shift", None) is None and w.net.config.options.update(shift=0.1)
+    ),
     "loss's number": lambda w: w.set_share(w.rng.uniform(0.3, 1)),
     "layer": lambda w: setattr(w.net, "act", w.rng.choice([nn.Tanh, nn.ELU, nn.LeakyReLU])()),
     "layer's option": lambda w: setattr(w.net.act, "negative_slope", w.rng.random()),
@@ -222,7 +243,7 @@ class World:
         self.rng = rng = random.Random(seed)
         torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
         blocks = [rng.choice(PURE_BLOCKS)() for _ in range(rng.randint(0, 3))]
-        blocks += [rng.choice(OTHER_BLOCKS)()] if rng.random() < 0.15 else []
+        blocks += [rng.choice(OTHER_BLOCKS)()] if rng.random() < 0.3 else []
         self.dtype = rng.choice([torch.float32, torch.float64])
         self.net = Net(rng.choice(STEMS)(), blocks).to(self.dtype)
         self.optimizer = rng.choice(OPTIMIZERS)(list(self.net.parameters()))
@@ -330,7 +351,7 @@ def check(seed):
     theirs = World(seed)
     expected = theirs.by_hand(), theirs.net.state_dict(), theirs.outside, torch.rand(1)
     ours = World(seed)
-    with counting_shortcuts() as shortcuts:
+    with counting_shortcuts() as shortcuts, swapping_everything() if seed % 2 else nullcontext():
         found = ours.with_fitkit(), ours.net.state_dict(), ours.outside, torch.rand(1)
     tolerance = 1e-8 if ours.dtype is torch.float64 else 1e-3
     where = f"Seed {seed}:\n{ours.description}\n"

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from fitkit.accel import products, swaps
 from fitkit.accel.fused import FusedUpdate
 from fitkit.accel.guards import Guards
 from fitkit.accel.loaders import _LoaderArrays
@@ -36,12 +37,29 @@ def counting_shortcuts():
     def unwrapped(source, _):
         counts["passes of a loader as arrays"] += isinstance(source.plain, _LoaderArrays)
 
+    def counted(swap):
+        return lambda *arguments, **options: counts.update([swap.name]) or swap.kernel(*arguments, **options)
+
     spies = [(Replay, "needs_check", replayed), (Replay, "check", checked), (FusedUpdate, "step", fused)]
     spies += [(Guards, "check", guarded), (ReadAhead, "read_in", unwrapped), (Recorder, "finish", recorded)]
     with ExitStack() as patches:
+        table = {op: swap._replace(kernel=counted(swap)) for op, swap in swaps.TABLE.items()}
+        patches.enter_context(mock.patch.dict(swaps.TABLE, table))
         for owner, name, note in spies:
             patches.enter_context(mock.patch.object(owner, name, _noting(getattr(owner, name), note)))
         yield counts
+
+
+@contextmanager
+def swapping_everything():
+    """Even the smallest products and poolings, on any CPU."""
+    with (
+        mock.patch.multiple(swaps, TINY=0, FEWEST_POOLED=0, FEWEST_CHANNELS=1),
+        mock.patch.multiple(
+            products, FEWEST_PRODUCTS=1, is_onednn_quicker=lambda: torch.backends.mkldnn.is_available()
+        ),
+    ):
+        yield
 
 
 def _noting(method, note):

@@ -11,11 +11,12 @@ from fitkit.accel.guards import Change, Guards
 from fitkit.accel.loaders import _LoaderArrays
 from fitkit.accel.purity import inspect_loss
 from fitkit.accel.recorder import Recorder
+from fitkit.accel.recording import Expectation
 from fitkit.accel.replay import Replay
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource
 
-SEEDS = range(60)
+SEEDS = range(80)
 
 
 def test_random_fits_give_the_hand_written_loops_result():
@@ -28,6 +29,7 @@ def test_random_fits_give_the_hand_written_loops_result():
     assert set(fired_between_replays) == set(fuzz.EDITS)
     for shortcut in ("replayed steps", "replayed evaluations", "fused updates", "passes of a loader as arrays"):
         assert fits_with[shortcut] >= len(SEEDS) // 4
+    assert fits_with["matrix products"] >= 8 and fits_with["pooling"]
 
 
 FAULTS = {
@@ -36,6 +38,7 @@ FAULTS = {
     "static gradients are handed out": (step, "_copy_static_gradients", lambda parameters: None),
     "any tensor may need a gradient": (step, "inspect_loss", lambda setup, parameters: inspect_loss(setup)),
     "an index list is a literal": (Recorder, "_may_come_from_tensors", lambda self, literal: False),
+    "a replay never leaves its branch": (Expectation, "__call__", lambda self, *arguments: None),
     "the fused update keeps its state": (FusedUpdate, "_fingerprint", lambda self, parts: []),
     "a loader keeps its tensors": (_LoaderArrays, "has_same_tensors", lambda self: True),
     "a batch is not read again": (

@@ -103,6 +103,7 @@ RECORDABLE = {
     "batch norm": (network(batch_norm=True), X),
     "activations": (nn.Sequential(nn.Linear(5, 6), nn.LayerNorm(6), nn.PReLU(), nn.SiLU(), nn.GLU(), nn.Tanh()), X),
     "gated": (with_forward(gated, shift=nn.Parameter(torch.ones(3))), X),
+    "spectral norm": (nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3)), X),
     "tied": (with_forward(lambda self, x: self.b(F.linear(self.a(x), self.a.weight.t()))), X),
     "unused layer": (with_forward(lambda self, x: self.b(x)), X),
     "mixes rows": (with_forward(lambda self, x: self.b(x - x.mean(0))), X),
@@ -245,7 +246,6 @@ class RandomLinear(nn.Linear):
 
 
 UNRECORDABLE = {
-    "branches on data": with_forward(lambda self, x: self.b(self.a(x) if x.sum() > 0 else x)),
     "item": with_forward(lambda self, x: self.b(x / x.abs().max().item())),
     "tolist": with_forward(lambda self, x: self.b(x * x[0].tolist()[0])),
     "tensor of tensors": with_forward(lambda self, x: self.b(x * torch.tensor([x[0, 0]]).to(x))),
@@ -258,7 +258,6 @@ UNRECORDABLE = {
     "autograd function": with_forward(lambda self, x: self.b(Reversal.apply(self.a(x)))),
     "own call": RandomLinear(5, 3),
     "cumulative batch norm": nn.Sequential(nn.BatchNorm1d(5, momentum=None), nn.Linear(5, 3)),
-    "spectral norm": nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3)),
 }
 
 
