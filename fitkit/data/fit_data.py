@@ -14,8 +14,16 @@ from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.dist import DistContext
 from fitkit.data.fingerprint import Fingerprint, differing_parts
-from fitkit.data.forms import Batching, Data, array_source, is_arrays, open_source, open_table, row_loader
-from fitkit.data.loaders import LoaderSource
+from fitkit.data.forms import (
+    Batching,
+    Data,
+    array_source,
+    is_arrays,
+    loader_source,
+    open_source,
+    open_table,
+    row_loader,
+)
 from fitkit.data.rows import holds_rows
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
@@ -153,7 +161,7 @@ def _parts(data: Any, holdout: Holdout, schema: InputSchema, batchings: tuple[Ba
     if not (holds_rows(data) or batchings[0].collate_fn):
         raise TypeError("A list of batches cannot be split by a fraction. Pass its rows, or give the validation data.")
     loaders = [(row_loader(Subset(data, rows.tolist()), schema, each), each) for each, rows in pairs]
-    return [LoaderSource(loader, schema, each.dist, each.join_lone_row) for loader, each in loaders]
+    return [loader_source(loader, schema, each) for loader, each in loaders]
 
 
 def _check_alike(train: Source, val: Source, module: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from fitkit._utils.checks import whole_number
 from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import as_batch
+from fitkit.data.caching import Room, cached
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.frames import check_readable
 from fitkit.data.loaders import LoaderSource, with_all_rows
@@ -53,6 +54,7 @@ class Batching:
     dist: DistContext = SINGLE_PROCESS
     collate_fn: Collate | None = None
     needs_all_rows: bool = False  # even of a loader that would drop its last few
+    cache: Room | None = None  # for the items of a Dataset, if they are to be read only once
 
     def __post_init__(self) -> None:
         if self.collate_fn is not None and not callable(self.collate_fn):
@@ -93,7 +95,13 @@ def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
         raise TypeError(
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
-    return LoaderSource(data, schema, batching.dist, batching.join_lone_row)
+    return loader_source(data, schema, batching)
+
+
+def loader_source(batches: Iterable[Any], schema: InputSchema, batching: Batching) -> LoaderSource:
+    if batching.cache is None or isinstance(batches, list):
+        return LoaderSource(batches, schema, batching.dist, batching.join_lone_row)
+    return LoaderSource(cached(batches, batching.cache), schema, batching.dist, batching.join_lone_row, batches)
 
 
 def open_table(data: Data, schema: InputSchema, batching: Batching) -> Table:

@@ -31,7 +31,10 @@ _LOADER_OPTIONS = (
 
 
 class LoaderSource(Source):
-    """Converts each batch as it comes. The user's code may change the loader between passes."""
+    """Converts each batch as it comes. The user's code may change the loader between passes.
+
+    Where the loader reads a copy in memory, `original` is the user's own.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,9 @@ class LoaderSource(Source):
         schema: InputSchema,
         dist: DistContext = SINGLE_PROCESS,
         join_lone_row: bool = False,
+        original: Iterable[Any] | None = None,
     ) -> None:
+        self.original, self.is_cached = iterable if original is None else original, original is not None
         self.iterable, self.schema, self.dist, self.join_lone_row = iterable, schema, dist, join_lone_row
         self._rebatched: DataLoader[Any] | None = None
         self._rows_read: int | None = None
@@ -98,7 +103,7 @@ class LoaderSource(Source):
         return self._read_stream() if is_stream else map(self._convert, self.iterable)
 
     def fingerprint(self) -> dict[str, Any]:
-        return of_loader(self.iterable)
+        return of_loader(self.original)
 
     def pass_hooks(self, name: str) -> list[Callable[..., object]]:
         return [getattr(owner, name) for owner in self._owners(self.iterable) if callable(getattr(owner, name, None))]
@@ -229,6 +234,18 @@ def with_all_rows(loader: DataLoader[Any]) -> DataLoader[Any]:
         raise ValueError("This loader would leave its last rows out of the evaluation. Give it drop_last=False.")
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     return DataLoader(loader.dataset, batches.batch_size, sampler=None if is_stream else batches.sampler, **options)
+
+
+def with_dataset(loader: DataLoader[Any], dataset: Any, needs_workers: bool) -> DataLoader[Any]:
+    """A loader that takes the same rows from another data set."""
+    if not _reads_as_torch(loader):
+        raise ValueError(f"cache=True cannot look into a {type(loader).__name__}. Pass its Dataset, or a DataLoader.")
+    names = _LOADER_OPTIONS if needs_workers else ("collate_fn", "pin_memory", "generator")
+    options = {name: getattr(loader, name) for name in names}
+    batches = loader.batch_sampler
+    if type(batches) is BatchSampler:
+        return DataLoader(dataset, batches.batch_size, sampler=batches.sampler, drop_last=batches.drop_last, **options)
+    return DataLoader(dataset, batch_sampler=batches, **options)
 
 
 def _reads_as_torch(loader: DataLoader[Any]) -> bool:
