@@ -12,10 +12,13 @@ from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
 from fitkit.accel.known import is_patch
+from fitkit.accel.reasons import Refusal
 from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
+from fitkit.accel.vision import VisionCopy, is_torchvisions
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource, batch_sizes
 from fitkit.data.batch import Batch, as_batch
+from fitkit.data.caching import Room
 from fitkit.data.columns import Rows, is_trainable
 from fitkit.data.forms import draw_seed
 from fitkit.data.loaders import LoaderSource
@@ -28,6 +31,7 @@ _SAMPLERS = (
     torch_data.SubsetRandomSampler,
     torch_data.WeightedRandomSampler,
 )
+MOST_COPIES = 4  # of a data set that a callback changes, as progressive resizing does
 _FETCHING = [(kind, name) for kind in (TensorDataset, Subset) for name in ("__getitem__", "__getitems__")]
 
 
@@ -40,26 +44,51 @@ class UnwrappedLoader(Watched):
 
     plain: LoaderSource
 
-    def __init__(self, plain: LoaderSource, watch: UserCodeWatch, tables: ResidentTables) -> None:
+    def __init__(
+        self, plain: LoaderSource, watch: UserCodeWatch, tables: ResidentTables, passes: float, room: Room
+    ) -> None:
         super().__init__(plain, watch)
-        self._tables = tables
+        self.refusal: str | None = None
+        self._tables, self._passes, self._room = tables, passes, room
         self._arrays: ReadAhead | None = None
         self._checked_at: int | None = None
+        self._copies_left = MOST_COPIES
+        self.is_copy = plain.is_cached
         self.as_arrays()  # so that bad rows are refused before training
 
     def as_arrays(self) -> ReadAhead | None:
         if self._checked_at != self.watch.runs:
-            loader: Any = self.plain.iterable
-            is_plain = isinstance(loader, DataLoader) and _is_plain(loader) and self.plain.schema.prepare is None
-            tensors = _tensors_of(loader.dataset) if is_plain else None
-            if tensors is None:
-                self._arrays = None
-            elif not (self._arrays and isinstance(known := self._arrays.plain, _LoaderArrays) and known.is_current()):
-                self._arrays = None
-                if not changes_with_training(tensors, self.plain.schema.module):
-                    self._arrays = ReadAhead(_LoaderArrays(self.plain, tensors), self.watch, self._tables)
+            known = self._arrays and self._arrays.plain
+            if not (isinstance(known, _LoaderArrays) and self._is_plain() and known.is_current()):
+                self._arrays = known = None  # first, so that there are never two copies
+                try:
+                    self._arrays, self.refusal = ReadAhead(self._unwrapped(), self.watch, self._tables), None
+                except Refusal as refusal:
+                    self.refusal = str(refusal)
             self._checked_at = self.watch.runs
         return self._arrays
+
+    def _is_plain(self) -> bool:
+        loader = self.plain.iterable
+        return isinstance(loader, DataLoader) and _is_plain(loader) and self.plain.schema.prepare is None
+
+    def _unwrapped(self) -> "_LoaderArrays":
+        loader: Any = self.plain.iterable
+        if not self._is_plain():
+            raise Refusal("its batches come from your own loader, sampler, collate_fn or prepare, or lasting workers")
+        if is_torchvisions(loader.dataset) and self.plain.dist.size == 1:
+            if not self._copies_left:
+                raise Refusal(self.refusal or "it keeps changing")
+            left, self._copies_left = self._copies_left - 1, 0  # a refusal is final, since it may have cost a pass
+            copy = VisionCopy(loader, round(self._passes * len(loader.batch_sampler.sampler)), self._room)
+            self._copies_left, self.is_copy = left, True
+            return _LoaderArrays(self.plain, copy.dataset.tensors, copy)
+        if (tensors := _tensors_of(loader.dataset)) is None:
+            advice = "" if self.plain.is_cached else ". If its items are always the same, pass cache=True to fit"
+            raise Refusal(f"a {type(loader.dataset).__name__} is read item by item{advice}")
+        if changes_with_training(tensors, self.plain.schema.module):
+            raise Refusal("training changes it")
+        return _LoaderArrays(self.plain, tensors)
 
     def read(self) -> Iterator[tuple[Batch, bool]]:
         arrays = self.as_arrays()
@@ -83,28 +112,32 @@ class UnwrappedLoader(Watched):
         starts = list(accumulate(source.sizes, initial=0))
         for number in range(first, source.steps):
             self.watch.before_user_code()
-            samples = [source.dataset[place] for place in places[starts[number] : starts[number + 1]]]
+            samples = [source.original[place] for place in places[starts[number] : starts[number + 1]]]
             yield self.plain.own_share(collate(samples), number)
 
 
 class _LoaderArrays(ArraySource):
     """A loader's tensors and batch sizes. The indexes of each `Subset` are looked up as the rows are read."""
 
-    def __init__(self, plain: LoaderSource, tensors: tuple[Tensor, ...]) -> None:
+    def __init__(self, plain: LoaderSource, tensors: tuple[Tensor, ...], copy: VisionCopy | None = None) -> None:
         loader: Any = plain.iterable
-        self.loader, self.dataset, self.join_lone_row = loader, loader.dataset, plain.join_lone_row
+        self.loader, self.original, self.join_lone_row = loader, loader.dataset, plain.join_lone_row
+        self.copy, self.dataset = copy, copy.dataset if copy else loader.dataset
         self._aliases = [tensor.detach() for tensor in tensors]
         self.sizes = self._present_sizes()
         table = Table(as_batch(tensors), plain.schema, self.readable_rows())
         super().__init__(table, self.sizes, partial(_draw_order, self.loader), dist=plain.dist)
 
     def has_same_tensors(self) -> bool:
+        if self.copy:
+            return self.copy.looks_unchanged()
         tensors = _tensors_of(self.dataset) or ()
         pairs = list(zip(tensors, self._aliases, strict=False))
         return len(tensors) == len(self._aliases) and all(t.dtype == a.dtype and t.is_set_to(a) for t, a in pairs)
 
     def is_current(self) -> bool:
-        return self.loader.dataset is self.dataset and self.has_same_tensors() and self._present_sizes() == self.sizes
+        is_same = self.loader.dataset is self.original and self._present_sizes() == self.sizes
+        return is_same and (self.copy.is_unchanged() if self.copy else self.has_same_tensors())
 
     def rows_at(self, places: Rows) -> Rows:
         dataset = self.dataset
