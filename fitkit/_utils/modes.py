@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
@@ -40,7 +41,7 @@ class Modes:
         staying = {*self.frozen, *self.held} & layers.keys() - {""}
         if in_eval != staying:
             self.before_user_code()  # undoing what the user's code did changes the module just as much
-        self._switch(True, layers)
+        self._switch(True)
         for name in staying:
             layers[name].training = False
 
@@ -51,7 +52,7 @@ class Modes:
         before = {layer: layer.training for layer in layers.values()}
         try:
             if training is not None:
-                self._switch(training, layers)
+                self._switch(training)
             yield
         finally:
             self._restore(before)
@@ -64,9 +65,15 @@ class Modes:
         self.held.update(state["held"])
         self._restore(dict(zip(self._index.layers.values(), state["training"], strict=False)))
 
-    def _switch(self, training: bool, layers: dict[str, nn.Module]) -> None:
+    def flag_tables(self) -> list[dict[str, Any]] | None:
+        """The dicts that hold each layer's `training`, if setting those is all that `train` would do."""
+        layers = self._index.layers
         tables = [vars(layer) for layer in layers.values() if type(layer).train is nn.Module.train]
-        if len([table for table in tables if "training" in table and "train" not in table]) == len(layers):
+        is_plain = len([table for table in tables if "training" in table and "train" not in table]) == len(layers)
+        return tables if is_plain else None
+
+    def _switch(self, training: bool) -> None:
+        if tables := self.flag_tables():
             for table in tables:
                 table["training"] = training  # Module.train would take longer than a small step
         else:
@@ -74,7 +81,7 @@ class Modes:
             self.module.train(training)
 
     def _restore(self, flags: dict[nn.Module, bool]) -> None:
-        self._switch(flags[self.module], self._index.layers)  # an overridden `train` may do more than set flags
+        self._switch(flags[self.module])  # an overridden `train` may do more than set flags
         for layer, training in flags.items():
             if layer.training != training:
                 layer.training = training

@@ -27,7 +27,11 @@ class Change(Enum):
 
 
 class Guards:
-    """The objects that some code can reach, as they were when it was inspected."""
+    """The objects that some code can reach, as they were when it was inspected.
+
+    Attributes:
+        close: The entries that are watched closely, with their values.
+    """
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -35,24 +39,28 @@ class Guards:
         self._entries: dict[tuple[int, str], tuple[Mapping[str, object], str]] = {}
         self._cells: list[CellType] = []
         self._functions: list[FunctionType] = []
+        self._empty: list[Collection[object]] = []
         self._typed: list[object] = []
         self._containers: list[Collection[object]] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
-        self._close: list[tuple[Mapping[str, object], str, object]] = []
+        self.close: list[tuple[Mapping[str, object], str, object]] = []
         self._objects: list[object] = []
         self._flags: list[object] = []
         self._aliases: list[Tensor] = []
 
     def watch_items(self, items: Mapping[str, object] | list[object], owner: object = None) -> None:
         """Watch all that a dict or list holds. `owner` identifies one that is made anew on each access."""
-        self._collections[id(owner or items)] = items.values() if isinstance(items, Mapping) else items
+        if items:
+            self._collections[id(owner or items)] = items.values() if isinstance(items, Mapping) else items
+        else:
+            self._empty.append(items)  # most are, and these are quicker to check
 
     def watch_entry(self, table: Mapping[str, object], name: str) -> None:
         self._entries[id(table), name] = table, name
 
     def watch_closely(self, table: Mapping[str, object], name: str) -> None:
         """For an entry that can change while none of the user's code runs. It counts only if it is watched too."""
-        self._close.append((table, name, None))
+        self.close.append((table, name, None))
 
     def watch_container(self, container: Collection[object]) -> None:
         """Watch the length and the items of the user's own list, set or dict, and a dict's keys."""
@@ -72,7 +80,8 @@ class Guards:
 
     def watch_layer(self, layer: nn.Module) -> None:
         self.watch_type(layer)
-        for table in (vars(layer), *private.members(layer), *private.module_hooks(layer)):
+        self.watch_items(vars(layer))
+        for table in (*private.members(layer), *private.module_hooks(layer)):
             self.watch_items(table)
 
     def watch_tensor(self, tensor: Tensor) -> None:
@@ -82,16 +91,16 @@ class Guards:
         """Take the present state as the one to compare with."""
         self._objects, self._flags = self._present_objects(), self._present_flags()
         self._aliases = [tensor.detach() for tensor in self.tensors.values()]
-        self._close = [(table, key, table[key]) for table, key, _ in self._close if (id(table), key) in self._entries]
+        self.close = [(table, key, table[key]) for table, key, _ in self.close if (id(table), key) in self._entries]
 
     def has_drifted(self) -> bool:
         """Whether an entry that is watched closely has changed. This is quick enough for every step."""
-        return bool(self._close) and any(table[name] is not value for table, name, value in self._close)
+        return bool(self.close) and any(table[name] is not value for table, name, value in self.close)
 
     def check(self) -> Change:
         """Compare with the remembered state. After a change of data, the new state is the remembered one."""
         objects = self._present_objects()
-        if len(objects) != len(self._objects) or self._present_flags() != self._flags:
+        if any(self._empty) or len(objects) != len(self._objects) or self._present_flags() != self._flags:
             return Change.CODE
         # Assigning to `.data` leaves the same object, with other memory.
         are_in_place = all(map(Tensor.is_set_to, self.tensors.values(), self._aliases))
@@ -107,19 +116,23 @@ class Guards:
         return Change.NOTHING if are_in_place and not changes else Change.DATA
 
     def _present_objects(self) -> list[object]:
-        objects = [*chain(*self._collections.values(), *self._containers), *map(type, self._typed)]
+        objects: list[object] = [*map(type, self._typed)]
+        for items in chain(self._collections.values(), self._containers):
+            objects += items
         objects += [table.get(name) for table, name in self._entries.values()]
         for function in self._functions:
             objects += function.__code__, function.__defaults__
         return objects + [cell.cell_contents for cell in self._cells if cell != _EMPTY_CELL]
 
     def _present_flags(self) -> list[object]:
-        flags: list[object] = [(t.requires_grad, private.has_tensor_hooks(t), t.device) for t in self.tensors.values()]
+        tensors = self.tensors.values()
+        flags: list[object] = [*map(_FLAGS, tensors), private.have_hooks(tensors)]
         flags += [*map(len, self._containers), *((array.shape, array.tobytes()) for array in self._arrays)]
         return [*flags, private.is_caching_parametrizations(), torch.get_default_dtype(), has_special_mode()]
 
 
 _EMPTY_CELL = CellType()
+_FLAGS = operator.attrgetter("requires_grad", "device")
 
 
 def has_special_mode() -> bool:

@@ -19,6 +19,8 @@ from fitkit.data.batch import leaves
 # All that a merged batch may allocate: about a CPU's cache, or enough to occupy a GPU.
 CPU_BYTES = 4 << 20
 DEVICE_BYTES = 128 << 20
+MOST_TRIED = 256  # rows, whose outputs are compared with those of a few of them alone
+MOST_REMEMBERED = 1000
 PRIMES = (11, 13, 17, 19, 23)
 _SIZES = ("size", "shape", "stride", "N")  # the arguments through which an operator is told the number of rows
 
@@ -83,41 +85,63 @@ class _Outline(private.DispatchMode):
         return operator(*args, **kwargs)
 
 
-def merge_factor(source: ArraySource, forward: Callable[[Any], Any], code: PureCode) -> int:
-    """How many batches may go as one. `forward` must be pure, since it is tried on a few rows, alone and merged."""
-    if not code.is_certain or len(source.sizes) < 2 or source.dist.size > 1:
-        return 1
-    table, size = source.table, source.sizes[0]
-    room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
-    shapes = [*table.shapes().values(), *(parameter.shape for parameter in code.layers[0].parameters())]
-    rows = next((prime for prime in PRIMES if all(length % prime for shape in shapes for length in shape)), 0)
-    if not rows or 2 * max(size, rows) * table.row_bytes > room:
-        return 1
-    try:
+class Merger:
+    """Finds how many batches may go as one. `forward` must be pure, since it is tried on a few rows, alone and merged.
+
+    What it finds holds for any data of the same shapes, until the code or what it reads changes.
+    """
+
+    def __init__(self, forward: Callable[[Any], Any], code: PureCode) -> None:
+        self.forward, self.code = forward, code
+        self._most_rows: dict[str, int] = {}
+        self._outlines: dict[tuple[str, int], int] = {}
+
+    def factor(self, source: ArraySource) -> int:
+        if not self.code.is_certain or len(source.sizes) < 2 or source.dist.size > 1:
+            return 1
+        table, sizes = source.table, source.sizes
+        form = repr([table.shapes(), [column.dtype for column in table.columns]])
+        if len(self._outlines) + len(self._most_rows) > MOST_REMEMBERED:
+            self._most_rows, self._outlines = {}, {}
+        try:
+            if form not in self._most_rows:
+                self._most_rows[form] = 0
+                self._most_rows[form] = self._try_merging(source)
+            factor = min(len(sizes), self._most_rows[form] // sizes[0])
+            if factor > 1 and self.code.has_user_code:
+                # It may branch on `len(x)` or compute with it, which the values of a few rows need not show.
+                counts = {*sizes, *(sum(sizes[first : first + factor]) for first in range(0, len(sizes), factor))}
+                factor = factor if len({self._outline(source, form, count) for count in counts}) == 1 else 1
+        except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+            return 1  # it may insist on its batch size, or the real pass will explain what is wrong
+        return max(factor, 1)
+
+    def _try_merging(self, source: ArraySource) -> int:
+        """The most rows that a batch may have."""
+        table, code = source.table, self.code
+        room = CPU_BYTES if table.device.type == "cpu" else DEVICE_BYTES
+        shapes = [*table.shapes().values(), *(parameter.shape for parameter in code.layers[0].parameters())]
+        rows = next((prime for prime in PRIMES if all(length % prime for shape in shapes for length in shape)), 0)
+        if not rows or 2 * rows * table.row_bytes > room:
+            return 0
         with RNGState(table.device, torch_only=True).kept():
             few = _sample(source, rows)
             with _Probe(rows, leaves(few)) as probe, UnseenReads(probe) if code.reads_values else nullcontext():
-                alone = leaves(forward(few))
-            factor = min(len(source.sizes), room // (size * (probe.bytes // rows + table.row_bytes)))
-            if factor < 2:
-                return 1
-            stride = max(2, math.ceil(factor * size / rows))  # each `stride`th row is then one of the few
-            in_company = leaves(forward(_sample(source, rows * stride)))
-            is_alike = all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
-            if is_alike and code.has_user_code:
-                # It may branch on `len(x)` or compute with it, which the values of a few rows need not show.
-                outlines = [_outline(forward, _sample(source, count)) for count in {*source.sizes, factor * size}]
-                is_alike = all(outline == outlines[0] for outline in outlines)
-    except (Unmergeable, RuntimeError, IndexError, TypeError, ValueError, AssertionError):
-        return 1  # it may insist on its batch size, or the real pass will explain what is wrong
-    return factor if is_alike else 1
+                alone = leaves(self.forward(few))
+            most: int = room // (probe.bytes // rows + table.row_bytes)
+            if most < 2 * rows:
+                return 0
+            stride = math.ceil(min(most, MOST_TRIED) / rows)  # each `stride`th row is then one of the few
+            in_company = leaves(self.forward(_sample(source, rows * stride)))
+        return most * all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
 
-
-def _outline(forward: Callable[[Any], Any], x: object) -> list[object]:
-    outline = _Outline()
-    with outline:
-        forward(x)
-    return outline.steps
+    def _outline(self, source: ArraySource, form: str, count: int) -> int:
+        if (form, count) not in self._outlines:
+            x = _sample(source, count)
+            with RNGState(source.table.device, torch_only=True).kept(), _Outline() as outline:
+                self.forward(x)
+            self._outlines[form, count] = hash(repr(outline.steps))
+        return self._outlines[form, count]
 
 
 def _sample(source: ArraySource, count: int) -> Any:

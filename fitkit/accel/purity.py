@@ -80,7 +80,8 @@ def inspect_loss(setup: TrainSetup, trained: Collection[Tensor] | None = None) -
     """Inspect all that goes into a batch's loss."""
     objective = setup.objective
     tables = (*map(vars, objective.heads.losses.values()), setup.settings.rules)
-    flags = [(vars(head), "has_ignored") for head in objective.heads.by_name.values()]
+    names = ("has_ignored", "spec") if trained is None else ("has_ignored",)  # a fit's first step settles the spec
+    flags = [(vars(head), name) for head in objective.heads.by_name.values() for name in names]
     return inspect_code(setup.module, (*objective.functions.values(), objective.custom_loss), tables, flags, trained)
 
 

@@ -42,6 +42,7 @@ class Replay:
         has_gradients: bool,
     ) -> None:
         self.is_sound = True
+        self.input_bytes = sum(value.nbytes for value in recording.inputs)
         self._device = device
         self._unvaried = dict(enumerate(recorded_inputs))
         self._calls = self._checks = self._misses = 0
@@ -49,12 +50,15 @@ class Replay:
         written = recording.written()
         self._written_inputs = [value in written for value in recording.inputs]
         written_memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
+        self.changes_state = bool(written_memory) or any(self._written_inputs)
         # Every buffer too, in case an operator writes to one without declaring it.
         self._state = [
             t.detach() for t in fixed if type(t) is not nn.Parameter or private.storage_id(t) in written_memory
         ]
 
         branches = [node for node in recording.nodes if isinstance(node.operator, Expectation)]
+        draws = any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in recording.nodes)
+        self.is_inert = not (self.changes_state or draws or branches)
         self.first_branch = branches[0].operator.place if branches else None  # type: ignore[attr-defined]
         early = Recording(
             recording.inputs, recording.nodes[: recording.nodes.index(branches[-1])] if branches else [], None

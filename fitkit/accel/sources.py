@@ -132,12 +132,17 @@ class ReadAhead(FastSource):
 
     def read_in(self, order: Tensor | None) -> Iterator[tuple[Batch, bool]]:
         plain, table, watch = self.plain, self.plain.table, self.watch
-        number = 0
+        number, is_disturbed = 0, False
         for places, sizes in plain.blocks(order):
-            read_at, rows = watch.runs, plain.rows_at(places)
-            needs_check = table.has_ignored_rows or read_at != self._checked_at
-            ignored = table.ignored_rows(rows) if needs_check else None
-            block = self.tables.gather(table, rows)
+            read_at: int | None = watch.runs
+            if is_disturbed:  # the user's code runs between batches, so they would only be read again
+                read_at, ignored, block = None, None, table.empty(sum(sizes))
+            else:
+                rows = plain.rows_at(places)
+                needs_check = table.has_ignored_rows or read_at != self._checked_at
+                ignored = table.ignored_rows(rows) if needs_check else None
+                block = self.tables.gather(table, rows)
+            runs = watch.runs
             is_whole = ignored is None and plain.dist.size == 1
             start = 0
             for tensors, size in zip(zip(*cut(block, sizes), strict=True), sizes, strict=True):
@@ -149,6 +154,26 @@ class ReadAhead(FastSource):
                     flags = None if ignored is None else ignored[start : start + size]
                     yield plain.own_share(table.as_batch(tensors), flags, number)
                 number, start = number + 1, start + size
+            is_disturbed = watch.runs - runs >= len(sizes) > 1
+
+
+class OneBatch(Source):
+    """A batch that has been converted and checked already."""
+
+    rows = batch_size = None
+    steps = 1
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def read(self) -> Iterator[tuple[Batch, bool]]:
+        return iter([(self.batch, True)])
+
+    def batches(self, limit: int | None = None) -> Iterator[Batch]:
+        return iter([self.batch])
+
+    def labels(self) -> Iterator[Any]:
+        return iter([self.batch.y])
 
 
 def changes_with_training(arrays: Iterable[object], module: nn.Module) -> bool:

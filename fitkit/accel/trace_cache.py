@@ -25,7 +25,8 @@ FREE_RECORDINGS = 6
 CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
 MOST_RECORDINGS = 32
 MOST_DROPPED = 3  # recordings of a branch that turned out to be rarely taken
-FEWEST_CALLS = 24
+# The check of a replay costs a whole call, and a large call has little Python to save. It must first be made often.
+BYTES_PER_EARLIER_CALL = 1 << 20
 # With a larger batch or set of gradients, Python is no cost worth saving, and a check would hold two of each.
 MOST_BYTES = 64 << 20
 _BYTES = attrgetter("nbytes")
@@ -64,10 +65,9 @@ class TraceCache:
         self.version = self.parameter_bytes = self.replayed = 0
         self._checked_at: int | None = None
         self._replays: dict[Hashable, Replay] = {}
-        self._seen: set[Hashable] = set()
+        self._seen: dict[Hashable, int] = {}
         self._calls = self._recordings_made = self._dropped = 0
         self._can_record = self._is_rewritten = self._has_failed_check = False
-        self._is_worth_it = True
 
     def is_pure(self) -> bool:
         """Whether the code is pure. The guards are checked first, if anything may have changed."""
@@ -82,22 +82,24 @@ class TraceCache:
 
     def accepts(self, batch: Batch) -> bool:
         """Whether the cache may be called on this batch now. If not, the user's code must run the ordinary way."""
-        if self.is_pure() and not _holds_only_data(batch):
+        is_known = self._checked_at == self.watch.runs and self.code is not None and not self.code.guards.close
+        if (is_known or self.is_pure()) and not _holds_only_data(batch):
             self.refusal = "a batch holds something other than plain tensors"
             return False
         return self.code is not None
 
-    def expect(self, calls: int | None) -> None:
-        """Say how many calls are to come in all, since a recording needs some to earn its cost."""
-        self._is_worth_it = calls is None or calls >= FEWEST_CALLS
+    def has_only_inert_replays(self) -> bool:
+        """Whether there are replays, and no call of their shapes writes to anything that lasts or draws a number."""
+        return len(self._replays) == len(self._seen) > 0 and all(replay.is_inert for replay in self._replays.values())
 
     def __call__(self, batch: Batch) -> Any:
         assert self._checked_at == self.watch.runs and self.code, "accepts must follow the user's code"
         self._calls += 1
         inputs, key = _inputs_and_key(batch)
+        replay = self._replays.get(key)
         if self.threads and self.code.is_certain:
-            self.threads.choose(self.parameter_bytes * sum(map(_BYTES, inputs)))
-        if replay := self._replays.get(key):
+            self.threads.choose(self.parameter_bytes * (replay.input_bytes if replay else sum(map(_BYTES, inputs))))
+        if replay:
             try:
                 if replay.needs_check(inputs):
                     return self._check(replay, batch, inputs)
@@ -107,6 +109,9 @@ class TraceCache:
             except OtherBranch:
                 if not replay.survives_a_miss():
                     self._drop(key, replay)
+            except (RuntimeError, IndexError):
+                if self.masks or replay.changes_state:  # otherwise the real call can say what is wrong with the batch
+                    raise
             return self._real_call(batch)
         return self._record(key, batch, inputs) if self._is_worth_recording(key, inputs) else self._real_call(batch)
 
@@ -135,7 +140,7 @@ class TraceCache:
         if self._seen and self.code:
             self.refusal = "something that it reads keeps changing"
         self.version += 1
-        self._replays, self._seen, self._can_record = {}, set(), not self._has_failed_check
+        self._replays, self._seen, self._can_record = {}, {}, not self._has_failed_check
         if self.code and self.code.reads_values and self._has_own_path(self.code):
             self._can_record = False
 
@@ -177,17 +182,21 @@ class TraceCache:
     def _is_worth_recording(self, key: Hashable, inputs: list[Tensor]) -> bool:
         if key not in self._seen:
             if len(self._seen) < 10 * MOST_RECORDINGS:
-                self._seen.add(key)
+                self._seen[key] = 0
             if len(self._seen) > FREE_RECORDINGS:
                 self.refusal = "its batches have many different shapes"
             return False
+        self._seen[key] += 1
         is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
         has_room = len(self._replays) < MOST_RECORDINGS
-        if not (self.code and self._can_record and self._is_worth_it and is_earned and has_room):
+        if not (self.code and self._can_record and is_earned and has_room):
             return False
         trained = [tensor for tensor in self.code.guards.tensors.values() if self.masks and tensor.requires_grad]
         if sum(tensor.nbytes for tensor in (*inputs, *trained)) > MOST_BYTES:
             self.refusal = "it is so large that a replay would save nothing"
+            return False
+        if self._seen[key] * BYTES_PER_EARLIER_CALL < self.parameter_bytes + sum(map(_BYTES, inputs)):
+            self.refusal = "the fit is too short for a recording of this size to pay"
             return False
         return True
 
@@ -208,8 +217,10 @@ class TraceCache:
 
 def _holds_only_data(tree: Any) -> bool:
     """Whether a batch is tensors that need no gradient, in containers that run no code of the user's."""
-    if type(tree) is Batch and type(x := tree[0]) is type(y := tree[1]) is Tensor and tree[2] is None:
-        return not (x.requires_grad or y.requires_grad or x.is_nested) and x.layout is y.layout is torch.strided
+    if type(tree) is Batch and type(x := tree[0]) is Tensor and tree[2] is None:
+        y = x if tree[1] is None else tree[1]
+        if type(y) is Tensor:
+            return not (x.requires_grad or y.requires_grad or x.is_nested) and x.layout is y.layout is torch.strided
     if type(tree) in (Batch, tuple, list, dict):
         return all(map(_holds_only_data, tree.values() if type(tree) is dict else tree))
     return tree is None or (is_dense_tensor(tree) and not tree.requires_grad)
@@ -222,6 +233,8 @@ def _inputs_and_key(batch: Batch) -> tuple[list[Tensor], Hashable]:
         return [x, y], (x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype)  # the usual case, on every step
     if type(x) is Tensor and y is None and weight is None:
         return [x], _describe(x)
+    if type(x) is type(y) is type(weight) is Tensor:
+        return [x, y, weight], tuple(map(_describe, batch))
     return leaves(batch), repr(map_leaves(_describe, batch))
 
 

@@ -49,10 +49,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool = True)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if type(tree) is Tensor:
+        return function(tree)
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def leaves(tree: Any, *, lists: bool = True) -> list[Any]:
+    if type(tree) is Tensor:
+        return [tree]
     found: list[Any] = []
     map_leaves(found.append, tree, lists=lists)
     return found
@@ -103,6 +107,8 @@ def count_rows(batch: Batch) -> int:
     """The length of the targets, or else of the inputs. In a dict, that is the length that most entries have."""
     if isinstance(batch.y, Tensor) and batch.y.ndim:
         return batch.y.shape[0]
+    if batch.y is None and type(batch.x) is Tensor and batch.x.ndim:
+        return batch.x.shape[0]
     for part in (target_of(batch), batch.x):
         if isinstance(part, Inputs):
             return part.rows

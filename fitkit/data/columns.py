@@ -17,6 +17,7 @@ SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
 
 
 Rows: TypeAlias = Tensor | slice
+ALL = slice(None)
 
 
 class Column:
@@ -37,7 +38,8 @@ class Column:
             native = np.array(piece, dtype=piece.dtype.newbyteorder("="), order="C")
             return torch.from_numpy(native).to(self.dtype)
         if isinstance(rows, slice):
-            return self.values[rows].to(self.dtype, copy=copy, memory_format=torch.contiguous_format)
+            values = self.values if rows is ALL else self.values[rows]
+            return values.to(self.dtype, copy=copy, memory_format=torch.contiguous_format)
         values = self.values
         gathered = values.index_select(0, rows if rows.is_cpu and values.is_cpu else rows.to(values.device))
         return gathered if gathered.dtype is self.dtype else gathered.to(self.dtype)

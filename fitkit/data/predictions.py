@@ -39,6 +39,8 @@ def as_inputs(x: Data, has_collate_fn: bool) -> Data:
     """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
     if has_collate_fn:
         return x
+    if type(x) in (Tensor, np.ndarray):
+        return Batch(x)
     first = x[0] if isinstance(x, list) and x else None
     is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
     return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
@@ -48,7 +50,7 @@ def like_inputs(outputs: Predictions, inputs: Data) -> Predictions:
     """Outputs as NumPy arrays for NumPy, pandas and lists, or else as tensors where the inputs are."""
     if not isinstance(inputs, Batch):
         return outputs
-    firsts = [leaf[0] if isinstance(leaf, list) else leaf for leaf in leaves(inputs, lists=False)]
+    firsts = [leaf[0] if isinstance(leaf, list) else leaf for leaf in leaves(inputs.x, lists=False)]
     tensors = [leaf for leaf in firsts if isinstance(leaf, Tensor)]
     if tensors:
         return map_tensors(lambda output: output.to(tensors[0].device), outputs)
@@ -84,6 +86,8 @@ def _has_several_lengths(batch: Batch) -> bool:
 
 def joined(outputs: list[Any]) -> list[Any]:
     """Each run of outputs that have one shape, as one output."""
+    if len(outputs) == 1:
+        return [map_tensors(Tensor.clone, outputs[0])]  # it may be a view of a parameter
     runs = (list(run) for _, run in groupby(outputs, lambda output: [part.shape[1:] for part in leaves(output)]))
     return [with_leaves(run[0], map(torch.cat, zip(*map(leaves, run), strict=True))) for run in runs]
 

@@ -73,6 +73,7 @@ class Evaluator(InferencePass[dict[str, float]]):
                 self.accumulator.check_metrics(result, batch, source.rows)
                 self._has_checked_metrics = True
             self.accumulator.add(result, batch)
+        self.setup.objective.check_seen_targets()
         means = self.accumulator.means()
         return means if self.with_metrics else {"loss": means["loss"]}
 

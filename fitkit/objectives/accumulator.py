@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import StateDict
@@ -21,6 +22,7 @@ from fitkit.objectives.scores import quotient
 
 MOST_BATCHES = 256
 MOST_ELEMENTS = 1 << 19
+MANY_PARAMETERS = 1 << 19
 
 
 class MetricAccumulator:
@@ -38,20 +40,25 @@ class MetricAccumulator:
         self.meter = Meter(objective.metrics, objective.heads, device) if with_metrics and objective.metrics else None
         self.runs_user_code = not all(isinstance(metric, str) for metric in objective.metrics.values())
         self._room, self._adds_heads = 0, False
+        # Each small tensor that outlives its step splits a large freed block, so that the process grows and slows.
+        sizes = (parameter.numel() for parameter in objective.module.parameters() if not is_lazy(parameter))
+        self._is_large_on_cpu = device.type == "cpu" and sum(sizes) > MANY_PARAMETERS
         self.reset()
 
     def reset(self) -> None:
         if self.meter:
             self.meter.reset()
         self._pending: list[tuple[Result, Any, Counts]] = []
-        self._stacks: dict[str, list[tuple[Tensor, Any]]] = {}  # each batch's value, and its count
+        self._stacks: dict[str, list[tuple[Any, Any]]] = {}  # each batch's value, and its count
 
     def add(self, result: Result, batch: Batch) -> None:
-        if len(self._pending) >= self._room:
+        if len(self._pending) >= self._room and not self._is_large_on_cpu:
             self._flush()
             elements = sum(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
             self._room = min(MOST_BATCHES, MOST_ELEMENTS // elements)
         self._pending.append((result, target_of(batch) if self.meter else None, self.objective.count(batch, result)))
+        if self._is_large_on_cpu:
+            self._flush()
 
     def check_metrics(self, result: Result, batch: Batch, pass_rows: int | None) -> None:
         """Try the metrics on the first batch, so that one that does not fit fails before any work is done."""
@@ -109,7 +116,10 @@ class MetricAccumulator:
                     self._adds_heads = True
                     sizes = [count[name] if name in count else sum(count.values()) for count in sizes]
                 stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
-                self._stacks.setdefault(name, []).append((torch.stack(values), stacked))
+                pair = torch.stack(values), stacked
+                self._stacks.setdefault(name, []).append(
+                    map_tensors(Tensor.tolist, pair) if self._is_large_on_cpu else pair
+                )
         if self.meter:
             self._update_metrics(results, targets)
 
@@ -117,7 +127,7 @@ class MetricAccumulator:
         values: list[float] = []
         counts: list[float] = []
         for stack, sizes in self._stacks[name]:
-            values += stack.tolist()
+            values += stack.tolist() if isinstance(stack, Tensor) else stack
             counts += sizes.tolist() if isinstance(sizes, Tensor) else map(float, sizes)
         if self.objective.is_summed(name):
             return sum(values), sum(counts)

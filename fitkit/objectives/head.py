@@ -68,6 +68,11 @@ class Head:
         self._seen: dict[object, TargetSummary] = defaultdict(TargetSummary)
         self._has_checked = False
 
+    def check_seen(self) -> None:
+        """Check the targets so far against the spec, if no call of `settle` has."""
+        for seen in self._seen.values() if self._is_torch and not self._has_checked and self.spec.ndim else ():
+            seen.check(self.spec)
+
     def validate(self, target: Any) -> Tensor | None:
         """Check some targets, and flag their rows that have only ignored labels. `None` if there are none."""
         spec = self.spec

@@ -61,8 +61,15 @@ class Objective:
         for loss in self.heads.losses.values():
             if isinstance(loss.function, nn.Module):
                 loss.function.to(device, dtype if isinstance(loss, TorchLoss) else None)
+        self.forget_targets()
+
+    def forget_targets(self) -> None:
         for head in self.heads.by_name.values():
             head.forget_targets()
+
+    def check_seen_targets(self) -> None:
+        for head in self.heads.by_name.values():
+            head.check_seen()
 
     def validate_targets(self, target: Any) -> Tensor | None:
         """Check some targets, and flag the rows that no head has a label for. `None` if there are none."""
