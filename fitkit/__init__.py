@@ -22,6 +22,7 @@ from fitkit.data.dist import DistContext
 from fitkit.data.source import Source
 from fitkit.data.split import split
 from fitkit.diagnosis import Diagnosis
+from fitkit.display.explanation import Explanation
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.engine.fit_state import FitState
 from fitkit.experiments.compare import compare
@@ -47,6 +48,7 @@ __all__ = [
     "DistContext",
     "EarlyStopping",
     "Evaluate",
+    "Explanation",
     "FitState",
     "History",
     "LambdaCallback",

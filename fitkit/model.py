@@ -16,9 +16,11 @@ from fitkit._utils import files, freezing
 from fitkit._utils.checks import flag, number, whole_number
 from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import RNGState
+from fitkit._utils.stopwatch import Stopwatch
 from fitkit._utils.types import PathLike
 from fitkit.accel.accelerator import Accelerator
 from fitkit.accel.compiler import CompiledLoss
+from fitkit.accel.repeated import OpenPass, Repeated
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainOptions, TrainSetup
@@ -30,11 +32,12 @@ from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, l
 from fitkit.data.rows import Collate
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
+from fitkit.display.explanation import PARTS, Explanation
 from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
 from fitkit.display.text import say
-from fitkit.engine.callback_list import Callbacks
-from fitkit.engine.evaluation import Evaluator, Evaluators
+from fitkit.engine.callback_list import CallbackList, Callbacks
+from fitkit.engine.evaluation import Evaluator, Evaluators, T
 from fitkit.engine.fit_state import FitState
 from fitkit.engine.loop import FitLoop
 from fitkit.engine.own_step import OwnStep
@@ -93,6 +96,8 @@ class Model:
         self._minimize: Callable[[LossResult, str | None, bool], None] | None = None
         self._feature_names: dict[str, list[str]] = {}
         self._fit_state: FitState | None = None
+        self._explanation: Explanation | None = None
+        self._forget_calls()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -192,6 +197,7 @@ class Model:
         )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
         self._setup, self._heads = setup, heads
+        self._forget_calls()
         return self
 
     def set(self, **settings: SettingValue) -> Self:
@@ -232,6 +238,7 @@ class Model:
         val_every: int = 1,
         steps_per_epoch: int | None = None,
         eval_train: bool = False,
+        cache: bool = False,
         check_finite: bool = True,
         verbose: Verbose = "auto",
     ) -> History:
@@ -250,13 +257,14 @@ class Model:
             val_every: Validate at the multiples of this epoch.
             steps_per_epoch: Batches in an epoch, for endless streams.
             eval_train: Also log `train_eval_loss`, measured as `val_loss` is.
+            cache: Read each Dataset once and keep its items, in up to a quarter of the memory.
             check_finite: Refuse arrays with NaN or infinity.
             verbose: 0 for silence, 2 for rows without a bar.
         """
         self._check_idle("fit")
         setup = self._ready("fit")
         config = FitConfig(
-            epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight, collate_fn
+            epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight, collate_fn, cache
         )
         spec = setup.options.scheduler
         scheduler = TorchScheduler(spec, setup.settings, setup.options.accumulate) if spec else None
@@ -267,12 +275,14 @@ class Model:
     ) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
         setup = self._ready("evaluate")
-        accelerator = Accelerator(setup.options.fast)
         batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
-        source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
-        plain = Evaluator(setup, source, self._rng_to_keep(source), before_user_code=accelerator.watch.before_user_code)
-        with self._final_weights():
-            return accelerator.evaluator(plain)()
+
+        def open_pass(accelerator: Accelerator) -> Callable[[], dict[str, float]]:
+            source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
+            rng, signal = self._rng_to_keep(source), accelerator.watch.before_user_code
+            return accelerator.evaluator(Evaluator(setup, source, rng, before_user_code=signal))
+
+        return self._run_pass(self._evaluations, data, batching, (check_finite,), open_pass)
 
     def predict(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
@@ -281,15 +291,13 @@ class Model:
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
-        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, lambda output: output)
+        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, None)
 
     def predict_proba(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
     ) -> Predictions:
         """Probabilities, in the shape of the outputs."""
-        return self._predict(
-            x, Batching(batch_size, collate_fn=collate_fn), check_finite, partial(probabilities, self._heads)
-        )
+        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, probabilities)
 
     def predict_classes(
         self,
@@ -306,9 +314,7 @@ class Model:
         """
         if threshold is not None:
             threshold = number("threshold", threshold, below=1, positive=True)
-        return self._predict(
-            x, Batching(batch_size, collate_fn=collate_fn), check_finite, partial(classes, self._heads, threshold)
-        )
+        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, classes, threshold)
 
     def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
@@ -379,6 +385,12 @@ class Model:
             summary.show()
         return summary
 
+    def explain(self) -> Explanation:
+        """An account of the latest fit, to print: where its time went, and which shortcuts ran or why they did not."""
+        if self._explanation is None:
+            raise ValueError("explain describes a fit that has ended, and there has been none. Call fit first.")
+        return self._explanation
+
     def save(self, path: PathLike) -> None:
         """Write the weights, the optimizer's state and the settings."""
         if is_first_rank():
@@ -412,6 +424,7 @@ class Model:
             self._setup.optimizers.train(False)
         elif state["outputs"]:
             self._heads = Heads.restored(self.module, state["outputs"])
+        self._forget_calls()
         return self
 
     def __getstate__(self) -> dict[str, object]:
@@ -425,10 +438,12 @@ class Model:
         setup, dist = self._ready("fit"), join_job(self.device)
         setup.check_trainable(dist)
         config.check_data(train, val)
-        accelerator = Accelerator(setup.options.fast, trains=True)
-        batching = Batching(config.batch_size, config.shuffle, dist=dist, collate_fn=config.collate_fn)
+        accelerator, stopwatch = Accelerator(setup.options.fast, config.passes_over), Stopwatch("data")
+        room = accelerator.room if config.cache else None
+        batching = Batching(config.batch_size, config.shuffle, dist=dist, collate_fn=config.collate_fn, cache=room)
         schema = self._schema(check_finite, setup)
         data = open_fit_data(train, val, schema, batching, accelerator.source, self._heads.are_classes)
+        stopwatch.switch("other")
         step: Step
         if setup.options.has_own_step:
             step = own_step = accelerator.own_step(OwnStep(setup, dist, self.train_step))
@@ -436,7 +451,9 @@ class Model:
             compute = CompiledLoss(setup) if setup.options.torch_compile else setup.compute
             step = accelerator.step(TrainStep(setup, dist, compute))
         evaluators = Evaluators(setup, config, data, step.before_user_code, accelerator.evaluator)
-        loop = FitLoop(self, setup, config, data, step, evaluators, callbacks)
+        loop = FitLoop(
+            self, setup, config, data, step, evaluators, CallbackList(callbacks, step.before_user_code, stopwatch)
+        )
         for callback in loop.callbacks.by_name.values():
             callback.model = self
 
@@ -452,18 +469,38 @@ class Model:
             raise
         finally:
             self._fit_state = self._minimize = None
+            if self.history is loop.history:
+                stopwatch.switch("other")
+                seconds = {part: stopwatch.seconds[part] for part in PARTS}
+                self._explanation = Explanation(seconds, stopwatch.items, accelerator.report())
 
     def _predict(
-        self, x: Data, batching: Batching, check_finite: bool, read: Callable[[Predictions], Predictions]
+        self, x: Data, batching: Batching, check_finite: bool, read: Callable[..., Predictions] | None, *options: object
     ) -> Predictions:
         check_keeps_order(x)
-        accelerator = Accelerator(self._setup is None or self._setup.options.fast)
         inputs = as_inputs(x, batching.collate_fn is not None)
-        source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
-        with self._final_weights():
-            return like_inputs(
-                accelerator.predictor(self._predictor(source, read, self._rng_to_keep(source)))(), inputs
-            )
+
+        def open_pass(accelerator: Accelerator) -> Callable[[], Predictions]:
+            source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
+            reading = partial(read, self._heads, *options) if read else lambda output: output
+            return accelerator.predictor(self._predictor(source, reading, self._rng_to_keep(source)))
+
+        return like_inputs(
+            self._run_pass(self._predictions, inputs, batching, (check_finite, read, options), open_pass), inputs
+        )
+
+    def _run_pass(
+        self, calls: Repeated[T], data: Data, batching: Batching, options: tuple[object, ...], open_pass: OpenPass[T]
+    ) -> T:
+        if self._fit_state or batching.collate_fn:
+            with self._final_weights():
+                return calls(data, None, open_pass)
+        return calls(data, (batching.size, *options), open_pass)
+
+    def _forget_calls(self) -> None:
+        is_fast = self._setup is None or self._setup.options.fast
+        self._predictions: Repeated[Predictions] = Repeated(is_fast)
+        self._evaluations: Repeated[dict[str, float]] = Repeated(is_fast)
 
     def _predictor(self, source: Source, read: Callable[[Predictions], Predictions], rng: RNGState | None) -> Predictor:
         options = self._setup.options if self._setup else TrainOptions()

@@ -1,11 +1,19 @@
 """How a fit ended, as data. Only the display turns it into sentences."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 StopReason: TypeAlias = Literal[
     "completed", "early_stopping", "callback", "time_limit", "interrupted", "diverged", "error"
 ]
+
+
+class Shortcut(NamedTuple):
+    """Whether one shortcut ran in a fit, with a note on how it did or why it did not."""
+
+    name: str
+    ran: bool
+    note: str
 
 
 @dataclass(frozen=True)

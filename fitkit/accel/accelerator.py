@@ -4,16 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fitkit.accel.inference import FastPass
+from fitkit.accel.inference import FastCompute, FastPass
 from fitkit.accel.loaders import UnwrappedLoader
 from fitkit.accel.own_step import FusedOwnStep
 from fitkit.accel.purity import inspect_code, inspect_loss
-from fitkit.accel.sources import ReadAhead, ResidentTables, Watched, changes_with_training
+from fitkit.accel.report import of_evaluation, of_source, of_step
+from fitkit.accel.sources import FastSource, ReadAhead, ResidentTables, Watched, changes_with_training
 from fitkit.accel.step import FastStep
+from fitkit.accel.swaps import Swaps
 from fitkit.accel.threads import ThreadLimit
 from fitkit.accel.trace_cache import TraceCache
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.arrays import ArraySource
+from fitkit.data.caching import Room
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Evaluator
@@ -21,51 +24,74 @@ from fitkit.engine.own_step import OwnStep
 from fitkit.engine.prediction import Predictor
 from fitkit.engine.step import Step, TrainStep
 from fitkit.objectives.metric_functions import PerBatch
+from fitkit.outcome import Shortcut
 
 
 class Accelerator:
-    """Wraps the pieces of one fit, evaluation or prediction, which then share one `UserCodeWatch`.
+    """Wraps the pieces of one fit, or of a model's calls of `evaluate` or `predict`. They share one `UserCodeWatch`.
 
-    Unless it is `enabled`, every piece stays the plain one. `trains` says that they belong to a fit.
+    Unless it is `enabled`, every piece stays the plain one. For a fit, `passes` gives the number of passes that it
+    will make over a source of so many batches.
     """
 
-    def __init__(self, enabled: bool, *, trains: bool = False) -> None:
-        self.enabled, self.trains = enabled, trains
-        self.watch = UserCodeWatch()
+    def __init__(self, enabled: bool, passes: Callable[[int], float] | None = None) -> None:
+        self.enabled, self.trains, self._passes = enabled, passes is not None, passes or (lambda batches: 1)
+        self.watch, self.room = UserCodeWatch(), Room()
         self._tables = ResidentTables(self.watch)
         self._threads = ThreadLimit(self.watch)
+        self._sources: list[FastSource] = []
+        self._step: FastStep | FusedOwnStep | None = None
+        self._compute: FastCompute | None = None  # of the latest pass
 
     def source(self, plain: Source) -> Source:
         if not self.enabled:
             return plain
+        source: FastSource = Watched(plain, self.watch)
         if isinstance(plain, LoaderSource):
-            return UnwrappedLoader(plain, self.watch, self._tables)
-        if isinstance(plain, ArraySource):
+            room = self.room if self.trains else Room()
+            source = UnwrappedLoader(plain, self.watch, self._tables, self._passes(plain.steps or 1), room)
+        elif isinstance(plain, ArraySource):
             arrays = [column.values for column in plain.table.columns]
             if not (self.trains and changes_with_training(arrays, plain.table.schema.module)):
-                return ReadAhead(plain, self.watch, self._tables)
-        return Watched(plain, self.watch)
+                source = ReadAhead(plain, self.watch, self._tables)
+        self._sources += [source] * self.trains
+        return source
 
     def step(self, plain: TrainStep) -> Step:
-        return FastStep(plain, self.watch, self._threads) if self.enabled else plain
+        self._step = FastStep(plain, self.watch, self._threads) if self.enabled else None
+        return self._step or plain
 
     def own_step(self, plain: OwnStep) -> OwnStep | FusedOwnStep:
-        return FusedOwnStep(plain, self.watch) if self.enabled else plain
+        self._step = fused = FusedOwnStep(plain, self.watch) if self.enabled else None
+        return fused or plain
 
     def evaluator(self, plain: Evaluator) -> Callable[[], dict[str, float]]:
         if not self.enabled:
             return plain
-        # Only a fit ends with the signal that puts the number of threads back.
-        setup, threads = plain.setup, self._threads if self.trains else None
-        cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
-        # Only torch's own losses are known to give the same mean at any batch size.
-        sees_batches = any(isinstance(metric, PerBatch) for metric in setup.objective.metrics.values())
-        may_merge = setup.objective.is_torch and not sees_batches and plain.limit in (None, plain.source.steps)
-        forward = partial(setup.options.forward, setup.module, setup.device)
-        return FastPass(plain, cache, forward if may_merge else None, repeats=self.trains)
+        setup, compute = plain.setup, None if self.trains else self._compute
+        if compute is None:
+            # Only a fit ends with the signal that puts the number of threads back.
+            threads = self._threads if self.trains else None
+            cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
+            # Only torch's own losses are known to give the same mean at any batch size.
+            sees_batches = any(isinstance(metric, PerBatch) for metric in setup.objective.metrics.values())
+            may_merge = setup.objective.is_torch and not sees_batches and plain.limit in (None, plain.source.steps)
+            forward = partial(setup.options.forward, setup.module, setup.device) if may_merge else None
+            self._compute = compute = FastCompute(cache, Swaps(setup.module, setup.device), forward)
+        return FastPass(plain, compute)
 
     def predictor(self, plain: Predictor) -> Callable[[], Any]:
         if not self.enabled:
             return plain
-        cache = TraceCache(plain.compute, partial(inspect_code, plain.modes.module), self.watch, plain.device)
-        return FastPass(plain, cache, plain.forward, repeats=False)
+        if self._compute is None:
+            module = plain.modes.module
+            cache = TraceCache(plain.compute, partial(inspect_code, module), self.watch, plain.device)
+            self._compute = FastCompute(cache, Swaps(module, plain.device), plain.forward)
+        return FastPass(plain, self._compute)
+
+    def report(self) -> list[Shortcut]:
+        """What became of each shortcut of the fit."""
+        if self._step is None:
+            return [Shortcut("all shortcuts", False, "compile was given fast=False")]
+        sources = map(of_source, ("training data", "validation data"), self._sources)
+        return [*sources, *of_step(self._step), *(of_evaluation(self._compute) if self._compute else ())]

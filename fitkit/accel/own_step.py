@@ -16,7 +16,7 @@ class FusedOwnStep:
 
     def __init__(self, plain: OwnStep, watch: UserCodeWatch) -> None:
         self.plain, self.watch = plain, watch
-        plain.optimizers = self._fused = FusedOptimizers(plain.optimizers, watch)
+        plain.optimizers = self.optimizers = FusedOptimizers(plain.optimizers, watch)
         self.swaps = Swaps(plain.setup.module, plain.setup.device)
 
     def zero_grad(self) -> None:
@@ -38,7 +38,7 @@ class FusedOwnStep:
         self.watch.before_user_code()
 
     def state_dict(self) -> StateDict:
-        return {"updates": self._fused.updates}
+        return {"updates": self.optimizers.updates}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._fused.updates = state.get("updates", 0)
+        self.optimizers.updates = state.get("updates", 0)

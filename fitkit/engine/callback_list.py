@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import TypeAlias
 
-from fitkit._utils.keras_names import KERAS_HOOKS
+from fitkit._utils.keras_names import check_hook_names
+from fitkit._utils.stopwatch import Stopwatch
 from fitkit._utils.types import StateDict, do_nothing
 from fitkit.engine.callback import Callback
 
@@ -16,20 +17,22 @@ Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
 class Hook:
     """One hook of one callback. Unless it only reads, the step hears of it before and afterwards."""
 
-    def __init__(self, name: str, callback: Callback, running: list["Hook"], signal: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callback, owner: "CallbackList") -> None:
         self.name, self.priority, self._method = name, callback.priority, getattr(callback, name)
         function = getattr(self._method, "__func__", self._method)
         self.is_overridden = function is not getattr(Callback, name)
         self.is_users = not str(getattr(function, "__module__", "")).startswith("fitkit.")
-        self._signal = do_nothing if getattr(function, "read_only_hook", None) is function else signal
-        self._running = running
+        self._signal = do_nothing if getattr(function, "read_only_hook", None) is function else owner.before_user_code
+        self._running, self._switch = owner.running, owner.stopwatch.switch
 
     def __call__(self, *arguments: object) -> None:
         self._signal()
         self._running.append(self)
+        part = self._switch("callbacks")
         try:
             self._method(*arguments)
         finally:
+            self._switch(part)
             self._running.pop()
             self._signal()  # it may have read the data through `fit_state`, and changed it afterwards
 
@@ -42,14 +45,14 @@ class CallbackList:
         running: The hook that is being called, if there is one.
     """
 
-    def __init__(self, callbacks: Callbacks, before_user_code: Callable[[], None]) -> None:
-        self.before_user_code = before_user_code
+    def __init__(self, callbacks: Callbacks, before_user_code: Callable[[], None], stopwatch: Stopwatch) -> None:
+        self.before_user_code, self.stopwatch = before_user_code, stopwatch
         self.by_name: dict[str, Callback] = {}
         self._hooks: dict[tuple[str, float, float], list[Hook]] = {}
         self.running: list[Hook] = []
         seen: Counter[str] = Counter()
         for callback in sorted({id(each): each for each in flatten(callbacks)}.values(), key=_priority):
-            _check_hook_names(callback)
+            check_hook_names(callback, Callback)
             kind = type(callback).__name__
             if isinstance(monitor := getattr(callback, "monitor", None), str):
                 kind += f"({monitor})"
@@ -60,7 +63,7 @@ class CallbackList:
         """The methods that override one hook, of the callbacks in a range of priorities."""
         if (name, first, below) not in self._hooks:
             owners = [each for each in self.by_name.values() if first <= each.priority < below]
-            hooks = [Hook(name, each, self.running, self.before_user_code) for each in owners]
+            hooks = [Hook(name, each, self) for each in owners]
             self._hooks[name, first, below] = [hook for hook in hooks if hook.is_overridden]
         return self._hooks[name, first, below]
 
@@ -89,14 +92,6 @@ def flatten(callbacks: object) -> Iterator[Callback]:
             f"callbacks takes instances of fitkit.Callback, such as EarlyStopping(); got {callbacks!r}. "
             "Wrap a function as LambdaCallback(on_epoch_end=function)."
         )
-
-
-def _check_hook_names(callback: Callback) -> None:
-    for theirs, ours in KERAS_HOOKS.items():
-        # A callback that has our hook too may call the other from there.
-        if hasattr(callback, theirs) and (not ours or getattr(type(callback), ours) is getattr(Callback, ours)):
-            remedy = f"The nearest hook is {ours}." if ours else "predict runs no callbacks."
-            raise TypeError(f"{type(callback).__name__} has Keras's hook {theirs}, which fitkit never calls. {remedy}")
 
 
 def _priority(callback: Callback) -> float:

@@ -21,7 +21,7 @@ from fitkit.data.dist import SINGLE_PROCESS
 from fitkit.data.fit_data import FitData
 from fitkit.engine.accumulation import Accumulation, MicroBatch
 from fitkit.engine.callback import Logs, Priority
-from fitkit.engine.callback_list import CallbackList, Callbacks
+from fitkit.engine.callback_list import CallbackList
 from fitkit.engine.divergence import FiniteGuard
 from fitkit.engine.epochs import EpochIterator
 from fitkit.engine.evaluation import Evaluators
@@ -60,11 +60,10 @@ class FitLoop:
         data: FitData,
         step: Step,
         evaluators: Evaluators,
-        callbacks: Callbacks,
+        callbacks: CallbackList,
     ) -> None:
         self.model, self.setup, self.config, self.data, self.dist = model, setup, config, data, data.dist
-        self.step, self.evaluators = step, evaluators
-        self.callbacks = CallbackList(callbacks, step.before_user_code)
+        self.step, self.evaluators, self.callbacks, self.stopwatch = step, evaluators, callbacks, callbacks.stopwatch
         self.history, self.position, self.epoch_logs = History(), Position(), EpochLogs()
         self.seed = data.dist.own_seed(config.seed, setup.epochs_trained)
         self.rng = RNGState(setup.device, data.train.generator)
@@ -80,7 +79,7 @@ class FitLoop:
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
         self.is_saved = any(each.priority >= Priority.CHECKPOINT for each in self.callbacks.by_name.values())
-        self.is_cut_short = self._is_validating = False
+        self.is_cut_short = False
         self.signals = Signals([signal.SIGINT, *[signal.SIGTERM] * self.is_saved], self._may_interrupt)
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
@@ -173,11 +172,11 @@ class FitLoop:
         self.dist.share_buffers(self.setup.module)
         if self.evaluators.by_prefix and self.validates(epoch):
             self.callbacks.call("on_validation_begin", logs)
-            self._is_validating = True
+            self.stopwatch.switch("validation")
             for prefix, evaluate in self.evaluators.by_prefix.items():
                 scores = self.signals.outliving_workers(evaluate, self.dist.size == 1)
                 logs |= {prefix + name: value for name, value in scores.items()}
-            self._is_validating = False
+            self.stopwatch.switch("other")
             self.callbacks.call("on_validation_end", logs)
         self._end_epoch(epoch, logs)
 
@@ -187,7 +186,7 @@ class FitLoop:
         step_hooks = callbacks.hooks("on_optimizer_step")
         # A stop that `on_epoch_begin` asks for lets its epoch run, unless batch hooks are watching.
         may_stop = has_batch_hooks or not self._agree_on_stopping()
-        for micro in self.accumulation(self.batches):
+        for micro in self.stopwatch.alternating(self.accumulation(self.batches), "data", "step"):
             if has_batch_hooks:
                 batch_logs: Logs = {}
                 callbacks.call("on_train_batch_begin", position.batch + 1, batch_logs)
@@ -212,6 +211,7 @@ class FitLoop:
                 if may_stop and self._agree_on_stopping():
                     break
         self.batches.end_epoch()
+        self.stopwatch.switch("other")
 
     def _backward(self, micro: MicroBatch) -> Result:
         if micro.is_first:
@@ -292,7 +292,8 @@ class FitLoop:
     def _may_interrupt(self) -> bool:
         """A signal need not wait for validation or for the user's hook, unless the fit must first be saved."""
         in_users_hook = any(hook.is_users for hook in self.callbacks.running)
-        return in_users_hook if self.signals.is_ending else not self.is_saved and (in_users_hook or self._is_validating)
+        is_validating = self.stopwatch.part == "validation"
+        return in_users_hook if self.signals.is_ending else not self.is_saved and (in_users_hook or is_validating)
 
     def _agree_on_interrupt(self) -> None:
         """A fit that is saved is so at one step on all processes, whichever of them has had the signal."""

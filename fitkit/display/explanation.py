@@ -1,0 +1,46 @@
+"""Where the time of a fit went, and which shortcuts it took."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fitkit.display.text import encodable, format_duration, printable
+from fitkit.outcome import Shortcut
+
+PARTS = ("data", "step", "validation", "callbacks", "other")
+WIDTH, BAR = 80, 30
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The account of a fit that `Model.explain` gives. Print it.
+
+    Attributes:
+        seconds: The time of `"data"`, `"step"`, `"validation"`, `"callbacks"` and `"other"`, which is mostly set-up.
+        batches: The training batches that the fit ran.
+        shortcuts: Each with its `name`, whether it `ran`, and a `note` on how, or on why not.
+    """
+
+    seconds: Mapping[str, float]
+    batches: int
+    shortcuts: Sequence[Shortcut]
+
+    def __repr__(self) -> str:
+        total = sum(self.seconds.values())
+        lines = [
+            f"The fit took {format_duration(total)} for {self.batches:,} training batch{'es' * (self.batches != 1)}.",
+            "",
+        ]
+        for part, seconds in self.seconds.items():
+            share = seconds / total
+            lines.append(
+                f"  {part:<12}{format_duration(seconds):>11}{share:>6.0%}  {'#' * round(share * BAR)}".rstrip()
+            )
+        lines.append("")
+        for name, ran, note in self.shortcuts:
+            start = f"  {name:<21}{'on' if ran else 'off':<5}"
+            # A file and its line stay in one piece, so that an editor can follow them.
+            reason, bracket, place = printable(note).partition(" (")
+            parts = [*textwrap.wrap(reason, WIDTH - len(start)), *[f"({place}"] * bool(bracket)]
+            lines.append(start + f"\n{' ' * len(start)}".join(parts))
+        return encodable("\n".join(lines))
