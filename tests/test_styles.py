@@ -20,7 +20,7 @@ from fitkit.accel.replay import Replay
 X = torch.randn(96, 16, generator=torch.Generator().manual_seed(0))
 DATA = X, X[:, :3].argmax(1)
 RUN_FOR_REAL = {
-    "keeps its activations": "stores or imports hidden",
+    "keeps its activations": "it sets hidden",
     "python randomness": "uses Random.random",
     "boolean mask": "a shape from the values",
     "logs to a list": "changes a list",
@@ -40,6 +40,7 @@ def test_a_style_gives_the_plain_result(name, accumulate, shortcuts):
     assert fast_history["val_loss"] == pytest.approx(plain_history["val_loss"], rel=1e-3) and fast_draw == plain_draw
     assert not shortcuts["failed checks"]
     if accumulate == 1:
+        assert RUN_FOR_REAL.get(name, "") in fast.explain().shortcuts[2].note
         assert (shortcuts["replayed steps"] > 60) is (name not in RUN_FOR_REAL), shortcuts
 
 

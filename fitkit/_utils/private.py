@@ -3,6 +3,7 @@
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = _BatchNorm
 Dropout = _DropoutNd
+Operator = torch._ops.OpOverload
 TupleField = type(namedtuple("Example", "field").field)  # type: ignore[attr-defined]
 
 fused_adam = torch._fused_adam_
 fused_adamw = torch._fused_adamw_
 fused_sgd = torch._fused_sgd_
 copy_each = torch._foreach_copy_
+flatten_each = torch._C._nn.flatten_dense_tensors
 norm_each = torch._foreach_norm
 operators = torch._C._VariableFunctions
 
@@ -51,6 +54,7 @@ if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
 
 CALL_PATH = ("__call__", "_wrapped_call_impl", "_call_impl")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSOR_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, f"_global{name}") for name in _HOOKS]
 
 
@@ -147,6 +151,11 @@ def module_hooks(module: nn.Module) -> list[dict[Any, Any]]:
 
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def have_hooks(tensors: Iterable[Tensor]) -> bool:
+    """Whether any of them `has_tensor_hooks`."""
+    return any(map(any, map(_TENSOR_HOOKS, tensors)))
 
 
 def is_step_observed(optimizer: Any) -> bool:

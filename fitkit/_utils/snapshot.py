@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fitkit._utils import private
 
 Snapshot = dict[str, Tensor]
+FEW_ELEMENTS = 1 << 13  # which are quicker to join than to sum tensor by tensor
 MOST_DEVICE_BYTES = 256 << 20
 
 
@@ -22,12 +23,12 @@ def take_snapshot(module: nn.Module, into: Snapshot | None = None) -> Snapshot:
     return copies_of(tensors_of(module), into or {})
 
 
-@torch.no_grad()
 def copies_of(tensors: Snapshot, into: Snapshot) -> Snapshot:
     """Earlier copies are written over where they fit, so that there are never two sets. Large ones stay off the GPU."""
     originals, copies = list(tensors.values()), list(into.values())
     if tensors and list(tensors) == list(into) and all(map(Tensor.is_same_size, originals, copies)):
-        private.copy_each(copies, originals)
+        with private.below_autograd():
+            private.copy_each(copies, originals)
         return into
     is_large = sum(tensor.nbytes for tensor in originals if not tensor.is_sparse) > MOST_DEVICE_BYTES
     return {name: t.detach().to("cpu" if is_large else t.device, copy=True) for name, t in tensors.items()}
@@ -44,8 +45,12 @@ def restore_snapshot(module: nn.Module, snapshot: Snapshot) -> None:
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
-    with torch.no_grad():
+    with private.below_autograd():
         # Sums are cheap, but can overflow: only a suspect gets the full test. A GPU is best asked only once.
-        is_on_cpu = all(tensor.is_cpu for tensor in floats)
-        totals = [tensor.sum() for tensor in floats] if is_on_cpu else [torch.stack(private.norm_each(floats)).sum()]
+        if not all(tensor.is_cpu for tensor in floats):
+            totals = [torch.stack(private.norm_each(floats)).sum()]
+        elif floats and sum(map(Tensor.numel, floats)) < FEW_ELEMENTS:
+            totals = [private.flatten_each(floats).sum()]
+        else:
+            totals = [tensor.sum() for tensor in floats]
         return cmath.isfinite(sum(total.item() for total in totals)) or all(t.isfinite().all() for t in floats)

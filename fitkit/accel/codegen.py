@@ -22,6 +22,7 @@ _BINDINGS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys([aten.add.Tensor, aten.add.out], torch.add),
     **dict.fromkeys([aten.sum.dim_IntList, aten.sum.IntList_out], torch.sum),
     aten.relu.default: torch.relu,
+    aten.relu_.default: torch.relu_,
     aten.t.default: torch.t,
     aten.view.default: Tensor.view,
     aten.transpose.int: torch.transpose,

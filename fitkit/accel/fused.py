@@ -24,13 +24,21 @@ class FusedOptimizers(Optimizers):
     """The same optimizers, stepped by a fused kernel where there is one.
 
     The step of any optimizer but torch's own, or of one with hooks, is the user's code.
+
+    Attributes:
+        static: A replay's list of gradients, while those are in `.grad`. The same list means the same tensors.
     """
 
     def __init__(self, plain: Optimizers, watch: UserCodeWatch) -> None:
         vars(self).update(vars(plain))
         self.watch = watch
         self.updates = 0
+        self.static: list[Tensor | None] | None = None
         self._fused = [FusedUpdate(optimizer, watch, allowed=not plain.scaler) for optimizer in plain]
+
+    @property
+    def has_fused(self) -> bool:
+        return any(fused.has_stepped for fused in self._fused)
 
     def zero_grad(self) -> None:
         for fused in self._fused:
@@ -44,7 +52,7 @@ class FusedOptimizers(Optimizers):
             super().step(chosen)
         else:
             for fused in self._fused:
-                if fused.optimizer in chosen and not fused.step():
+                if fused.optimizer in chosen and not fused.step(self.static):
                     if not fused.is_torchs_own():
                         self.watch.before_user_code()
                     super().step([fused.optimizer])
@@ -69,13 +77,16 @@ class FusedUpdate:
         self.optimizer, self.watch = optimizer, watch
         self.allowed = allowed and type(optimizer) in (Adam, AdamW, SGD)
         self._is_torchs_class = type(optimizer) in vars(torch.optim).values()
-        self._is_torchs_own = False
+        self._is_torchs_own = self.has_stepped = False
         self._hooks_checked_at: int | None = None
         self._kernels_checked_at: int | None = None
         self._parameters: list[nn.Parameter] = []
         self._count_updates = partial(_count_updates, self._parameters)
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] | None = None
         self._prepared_for: list[object] | None = None  # which gradients are absent or sparse, and which momenta
+        self._static: list[Tensor | None] | None = None
+        self._calls: list[tuple[Kernel, list[Any]]] | None = None  # for those gradients
+        self._prepared_momenta: list[bool] = []
         self._prepared_as: list[object] = []
         self._aliases: list[tuple[Tensor, Tensor]] = []
         self._held: list[object] = []  # so that no other object can take one of their ids
@@ -85,7 +96,7 @@ class FusedUpdate:
         if self._is_torchs_class and self._hooks_checked_at != self.watch.runs:
             self._hooks_checked_at, optimizer = self.watch.runs, self.optimizer
             self._parameters[:] = held_by(optimizer)
-            has_hooks = any(map(private.has_tensor_hooks, self._parameters)) or private.is_step_observed(optimizer)
+            has_hooks = private.have_hooks(self._parameters) or private.is_step_observed(optimizer)
             self._is_torchs_own = not (has_hooks or is_patch(type(optimizer).step))
         return self._is_torchs_own
 
@@ -97,25 +108,40 @@ class FusedUpdate:
             parameter.grad = None
         return True
 
-    def step(self) -> bool:
+    def step(self, static: list[Tensor | None] | None) -> bool:
         """Update the parameters, or return False where `optimizer.step` has to."""
-        if not (self.allowed and self.is_torchs_own()):
+        is_as_before = static and static is self._static and self._kernels_checked_at == self.watch.runs
+        if is_as_before and (type(self.optimizer) is not SGD or self._momenta() == self._prepared_momenta):
+            calls = self._calls
+        elif (calls := self._prepared_calls()) is not None:
+            self._static, self._calls = static, calls if static else None
+            self.watch.undo_before_user_code(self._count_updates)
+        if calls is None:
             return False
-        which: list[object] = [(gradient := p.grad) is not None and gradient.layout for p in self._parameters]
-        if type(self.optimizer) is SGD:
-            which += [not group["momentum"] for group in self.optimizer.param_groups]
-        if which != self._prepared_for or self._has_changed():
-            self._prepare(which)
-        if self._kernels is None:
-            return False
-        self.watch.undo_before_user_code(self._count_updates)
         private.set_grad_enabled(False)  # torch.no_grad() takes a tenth of a small update
         try:
-            for kernel, parameters in self._kernels:
-                kernel([parameter.grad for parameter in parameters])
+            for kernel, gradients in calls:
+                kernel(gradients)
         finally:
             private.set_grad_enabled(True)
         return True
+
+    def _prepared_calls(self) -> list[tuple[Kernel, list[Any]]] | None:
+        self._static = None
+        if not (self.allowed and self.is_torchs_own()):
+            return None
+        which: list[object] = [(gradient := p.grad) is not None and gradient.layout for p in self._parameters]
+        if type(self.optimizer) is SGD:
+            self._prepared_momenta = self._momenta()
+            which += self._prepared_momenta
+        if which != self._prepared_for or self._has_changed():
+            self._prepare(which)
+        if self._kernels is None:
+            return None
+        return [(kernel, [parameter.grad for parameter in parameters]) for kernel, parameters in self._kernels]
+
+    def _momenta(self) -> list[bool]:
+        return [bool(group["momentum"]) for group in self.optimizer.param_groups]
 
     def _has_changed(self) -> bool:
         if self._kernels_checked_at == self.watch.runs:
@@ -137,7 +163,7 @@ class FusedUpdate:
                 if (kernel := make(self.optimizer, group, parameters, states)) is None:
                     return  # the optimizer has yet to make its state, so the next step tries again
                 kernels.append((kernel, parameters))
-            self._kernels = kernels
+            self._kernels, self.has_stepped = kernels, True
         self._prepared_for, self._kernels_checked_at, self._held = which, self.watch.runs, self._parts()
         self._prepared_as = self._fingerprint(self._held)
         self._aliases = [(tensor, tensor.detach()) for tensor in _strided(self._held)]

@@ -175,7 +175,9 @@ class Inspector:
             if kind.__module__ == "fitkit.model" and instance is not None:
                 self._model(kind, instance)
             elif not (kind in known.PLAIN_BASES or is_torch_class(kind)) and known.is_opaque(kind):
-                raise Refusal(f"it uses {_described(of if instance is None else instance)}", _start_of(of))
+                if nn.Module in of.__mro__:
+                    raise Refusal(f"the code of {of.__name__} belongs to a library, and is not inspected")
+                raise Refusal(f"it uses {_described(of if instance is None else instance)}")
         if self._verdicts.get(("class", of)):
             return
         for kind in (
@@ -272,7 +274,7 @@ class Inspector:
                 elif use.kind == "attribute":
                     self._attribute(use.name, use.place)
                 elif use.kind == "store" or (use.kind == "store on argument" and not has_fresh_self):
-                    raise Refusal(f"it stores or imports {use.name}")
+                    raise Refusal(f"it sets {use.name}")
                 self._has_edit |= use.kind == "edit"
 
     def _named(self, value: Any, use: Use) -> None:

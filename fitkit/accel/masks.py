@@ -63,11 +63,11 @@ class Masks:
         steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // size))
         scale = 1 / (1 - rate)
         first = count = uses = 0
-        block: Tensor | None = None
+        block: Sequence[Tensor] = ()
 
         def supply() -> Tensor:
             nonlocal first, count, uses, block
-            if block is not None and 0 <= self.step - first < count:
+            if 0 <= self.step - first < count:
                 return block[self.step - first]
             if self.key is None:
                 self.key = draw_seed()
@@ -75,7 +75,7 @@ class Masks:
             bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * _words(size))
             masks = _kept(bits, ahead, size, rate).to(dtype).mul_(scale).view(ahead, *shape)
             if ahead > 1:
-                first, count, block = self.step, ahead, masks
+                first, count, block = self.step, ahead, masks.unbind()
             return masks[0]
 
         return supply

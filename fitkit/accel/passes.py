@@ -1,5 +1,6 @@
 """Passes that make a recording quicker to replay. Each edits it in place, and changes no bit of its results."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 
 import torch
@@ -21,6 +22,7 @@ _WRITING: dict[object, tuple[Callable[..., object], str]] = {
     aten.threshold_backward.default: (aten.threshold_backward.grad_input, "grad_input"),
     **private.WRITING_SOFTMAX,
 }
+_OUT = {operator for operator, keyword in _WRITING.values() if keyword == "out"}
 
 
 def optimize(recording: Recording, kept_outputs: Collection[Value]) -> None:
@@ -28,6 +30,7 @@ def optimize(recording: Recording, kept_outputs: Collection[Value]) -> None:
     drop_detaches(recording)
     drop_unused(recording)
     reuse_buffers(recording, kept_outputs)
+    relu_in_place(recording, kept_outputs)
     fold_constants(recording)
 
 
@@ -74,6 +77,27 @@ def reuse_buffers(recording: Recording, kept_outputs: Collection[Value]) -> None
             result.constant = torch.empty_strided(result.shape, result.stride, dtype=result.dtype, device=result.device)
             node.operator, keyword = _WRITING[node.operator]
             node.kwargs, node.results = {**node.kwargs, keyword: result}, None
+
+
+def relu_in_place(recording: Recording, kept_outputs: Collection[Value]) -> None:
+    """A ReLU may overwrite a result that nothing else reads. That saves its memory, and a buffer stays a constant."""
+    readers = Counter(value.base for node in recording.nodes for value in node.reads)
+    readers.update(value.base for value in values_in(recording.output))
+    made = {
+        value
+        for node in recording.nodes
+        if isinstance(node.operator, private.Operator)
+        for value in values_in(node.results)
+    }
+    buffers = {node.kwargs.get("out") for node in recording.nodes if node.operator in _OUT}
+    must_be_fresh = {value.base for value in kept_outputs} | recording.reshaped()
+    for node in recording.nodes:
+        if node.operator is aten.relu.default and (result := node.results) not in must_be_fresh:
+            source = node.args[0]
+            is_own = source.base is source and (source in made or source in buffers) and source.stride == result.stride
+            if is_own and readers[source] == 1 + (source in buffers):
+                node.operator, result.constant = aten.relu_.default, source.constant
+                node.results = result if result.constant is None else None
 
 
 def fold_constants(recording: Recording) -> None:

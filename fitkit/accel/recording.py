@@ -96,9 +96,13 @@ class Recording:
 def values_in(tree: Any) -> list[Value]:
     if type(tree) is Value:
         return [tree]
-    if type(tree) is dict:
-        tree = list(tree.values())
-    return [value for item in tree for value in values_in(item)] if is_sequence(tree) else []
+    found = []
+    for item in tree.values() if type(tree) is dict else tree if is_sequence(tree) else ():
+        if type(item) is Value:
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += values_in(item)
+    return found
 
 
 def replace_values(tree: Any, function: Callable[[Value], object]) -> Any:

@@ -13,6 +13,7 @@ from fitkit._utils import private
 from fitkit.accel.masks import Masks, suits_rate
 from fitkit.data.batch import leaves, map_tensors
 
+SMALL_KERNEL = 1 << 15
 _RELUS = (functional.relu, torch.relu, Tensor.relu)
 # These neither expose nor alias the memory layout of their arguments.
 _ANY_LAYOUT = frozenset(
@@ -52,6 +53,11 @@ class Rewrites(TorchFunctionMode):
         elif func is torch.conv2d and len(args) > 1 and self._can_relay(*args[:2]):
             result = func(args[0], args[1].to(memory_format=torch.channels_last), *args[2:], **kwargs)
             is_relaid = True
+        elif func is torch.conv2d and is_relaid:
+            result, is_relaid = (
+                func(*map_tensors(self.in_usual_layout, args), **map_tensors(self.in_usual_layout, kwargs)),
+                False,
+            )
         elif func is functional.max_pool2d and args and (source := self._relu_source(args[0])) is not None:
             result = func(source, *args[1:], **kwargs).relu()  # the first ReLU is dropped from the recording
         else:
@@ -100,7 +106,8 @@ class Rewrites(TorchFunctionMode):
 
     def _can_relay(self, x: Tensor, weight: Tensor) -> bool:
         is_usual = self._is_usual(x) and self._is_usual(weight)
-        return x.is_cpu and x.ndim == 4 and x.dtype == torch.float32 and is_usual
+        pays = weight.numel() <= max(x.numel(), SMALL_KERNEL)  # the weights are copied in each call, and their gradient
+        return x.is_cpu and x.ndim == 4 and x.dtype == torch.float32 and is_usual and pays
 
     def _relu_source(self, x: Tensor) -> Tensor | None:
         source, *versions = self._before_relu.get(x, (None,))

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from fitkit._utils import private
 from fitkit._utils.types import StateDict
 from fitkit.accel.fused import FusedOptimizers
 from fitkit.accel.masks import Masks
@@ -21,7 +22,8 @@ from fitkit.engine.accumulation import MicroBatch
 from fitkit.engine.step import TrainStep
 from fitkit.objectives.forward import Result
 
-STEPS_BETWEEN_INSPECTIONS = 32  # of code that was not pure, since an inspection takes longer than a small step
+# Of code that was not pure, since an inspection takes longer than a small step. The gap grows while it stays so.
+FEWEST_PLAIN_STEPS, MOST_PLAIN_STEPS = 32, 1024
 
 
 class FastStep:
@@ -33,7 +35,7 @@ class FastStep:
 
     def __init__(self, plain: TrainStep, watch: UserCodeWatch, threads: ThreadLimit) -> None:
         self.plain, self.watch = copy.copy(plain), watch
-        self.plain.optimizers = self._fused = FusedOptimizers(plain.optimizers, watch)
+        self.plain.optimizers = self.optimizers = FusedOptimizers(plain.optimizers, watch)
         self._masks = Masks()
         self.swaps = Swaps(plain.setup.module, plain.setup.device, plain.setup.options.torch_compile)
         self._parameters: list[nn.Parameter] = []  # as of the latest inspection
@@ -46,15 +48,17 @@ class FastStep:
             threads,
         )
         self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self.cache
-        self._plain_steps_left = 0
-        self._static: list[Tensor | None] | None = None  # the static gradients, while they are in `.grad`
+        self._plain_steps_left = self._gap = self.batches = 0
 
     def zero_grad(self) -> None:
-        if self._static is None:  # otherwise the next replay replaces them all
+        if self.optimizers.static is None:  # otherwise the next replay replaces them all
             self.plain.zero_grad()
 
     def backward(self, micro: MicroBatch) -> Result:
-        with self.swaps.around(micro.batch):
+        self.batches += 1
+        if not self.swaps.suit(micro.batch):
+            return self._backward(micro)
+        with private.with_own_kernels():
             return self._backward(micro)
 
     def _backward(self, micro: MicroBatch) -> Result:
@@ -63,8 +67,8 @@ class FastStep:
             or not self.cache.accepts(micro.batch)
             or (micro.shares and not self._can_share(micro))
         ):
-            self._plain_steps_left = (self._plain_steps_left or STEPS_BETWEEN_INSPECTIONS) - 1
-            if self._static is not None:
+            self._plain_steps_left = (self._plain_steps_left or self._next_gap()) - 1
+            if self.optimizers.static is not None:
                 self.plain.zero_grad()
             self.watch.before_user_code()
             return self.plain.backward(micro)
@@ -73,12 +77,12 @@ class FastStep:
             return self._accumulate(micro)
         result, gradients = self._gradients_of(micro.batch)
         if self.cache.code is None:  # the call has shown it not to be pure
-            self._plain_steps_left = STEPS_BETWEEN_INSPECTIONS - 1
-        elif gradients is not self._static:
+            self._plain_steps_left = self._next_gap() - 1
+        elif gradients is not self.optimizers.static:
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient
             # Large gradients come from no replay, and must not be held while the next ones are computed.
-            self._static = gradients if self.cache.parameter_bytes <= MOST_BYTES else []
+            self.optimizers.static = gradients if self.cache.parameter_bytes <= MOST_BYTES else []
             self.watch.undo_before_user_code(self._hand_over)
         return result
 
@@ -91,13 +95,18 @@ class FastStep:
         self.watch.before_user_code()
 
     def state_dict(self) -> StateDict:
-        masks, updates = self._masks.state_dict(), self._fused.updates
-        return {"masks": masks, "updates": updates, "plain_steps_left": self._plain_steps_left}
+        masks, updates = self._masks.state_dict(), self.optimizers.updates
+        return {"masks": masks, "updates": updates, "plain_steps_left": self._plain_steps_left, "gap": self._gap}
 
     def load_state_dict(self, state: StateDict) -> None:
         if state:  # a checkpoint of the plain step has none
             self._masks.load_state_dict(state["masks"])
-            self._fused.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+            self.optimizers.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+            self._gap = state.get("gap", 0)
+
+    def _next_gap(self) -> int:
+        self._gap = min(MOST_PLAIN_STEPS, 2 * self._gap or FEWEST_PLAIN_STEPS)
+        return self._gap
 
     def _can_share(self, micro: MicroBatch) -> bool:
         """A replay gives the gradient of the whole loss, which is then scaled, and so rounds in its own way."""
@@ -110,7 +119,7 @@ class FastStep:
         return False
 
     def _hand_over(self) -> None:
-        self._static = None
+        self.optimizers.static = None
         _copy_static_gradients(self._parameters)
 
     def _accumulate(self, micro: MicroBatch) -> Result:

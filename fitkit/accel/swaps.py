@@ -18,8 +18,9 @@ from fitkit.accel.threads import TINY
 from fitkit.data.batch import Batch, leaves
 
 aten = torch.ops.aten
-FEWEST_POOLED = 1 << 15
+FEWEST_POOLED = 1 << 17
 FEWEST_CHANNELS = 8
+LARGEST_KEPT_BLOCK = 31 << 20
 _OFF = nullcontext()
 
 
@@ -65,14 +66,19 @@ class Swaps:
         self._parameter_bytes: int | None = None
 
     def around(self, batch: Batch) -> AbstractContextManager[object]:
+        return private.with_own_kernels() if self.suit(batch) else _OFF
+
+    def suit(self, batch: Batch) -> bool:
         """Tiny work has nothing to swap, and would only pay for the question."""
-        if self.reason or (self._parameter_bytes or self._weigh()) * _bytes_of(batch.x) <= TINY:
-            return _OFF
+        x = batch[0]
+        size = x.nbytes if type(x) is Tensor and x.layout is torch.strided else _bytes_of(x)
+        if (self._parameter_bytes or self._weigh()) * size <= TINY or self.reason:
+            return False
         if not _install():
             self.reason = "this version of torch has no place for them"
-            return _OFF
+            return False
         self.calls += 1
-        return private.with_own_kernels()
+        return True
 
     def _weigh(self) -> int:
         parameters = list(self.module.parameters())
@@ -89,6 +95,9 @@ def kernel_for(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 @cache
 def _install() -> bool:
+    # glibc keeps up to twice the largest block that it has seen freed, to a limit. Otherwise it gives a step's
+    # memory back to the system, and each step must fault it in again. This block is never touched.
+    torch.empty(LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
     return private.register_own_kernels({operator: partial(_run, operator) for operator in TABLE})
 
 
@@ -100,6 +109,4 @@ def _run(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _bytes_of(x: Any) -> int:
-    if type(x) is Tensor and x.layout is torch.strided:
-        return x.nbytes
     return sum(leaf.numel() * leaf.element_size() if isinstance(leaf, Tensor) else TINY for leaf in leaves(x))

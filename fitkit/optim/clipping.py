@@ -1,19 +1,36 @@
 """Clipping the norm of the whole gradient."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 
-@torch.no_grad()
 def clip_gradients(parameters: Iterable[Tensor], most: float) -> Tensor:
     """As `clip_grad_norm_`, which cannot take the sparse gradient of an embedding. Returns the norm before the clip."""
-    gradients = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
-    sparse = {parameter: gradient.coalesce() for parameter, gradient in gradients.items() if gradient.is_sparse}
-    dense = [parameter for parameter in gradients if parameter not in sparse]
-    norm = nn.utils.get_total_norm([sparse[p].values() if p in sparse else g for p, g in gradients.items()])
-    nn.utils.clip_grads_with_norm_(dense, most, norm)
-    for parameter, gradient in sparse.items():
-        parameter.grad = gradient * (most / (norm + 1e-6)).clamp(max=1)
+    gradients = {parameter: gradient for parameter in parameters if (gradient := parameter.grad) is not None}
+    if gradients and all(map(_suits_dot, gradients.values())):
+        return _clip_on_cpu(list(gradients.values()), most)
+    with torch.no_grad():
+        sparse = {parameter: gradient.coalesce() for parameter, gradient in gradients.items() if gradient.is_sparse}
+        dense = [parameter for parameter in gradients if parameter not in sparse]
+        norm = nn.utils.get_total_norm([sparse[p].values() if p in sparse else g for p, g in gradients.items()])
+        nn.utils.clip_grads_with_norm_(dense, most, norm)
+        for parameter, gradient in sparse.items():
+            parameter.grad = gradient * (most / (norm + 1e-6)).clamp(max=1)
     return norm
+
+
+def _suits_dot(gradient: Tensor) -> bool:
+    is_dense = type(gradient) is Tensor and gradient.layout is torch.strided and not gradient.requires_grad
+    return is_dense and gradient.is_cpu and gradient.dtype is torch.float32
+
+
+def _clip_on_cpu(gradients: list[Tensor], most: float) -> Tensor:
+    """Here a dot product is several times as quick as a norm, and it costs nothing to ask whether to scale at all."""
+    norm = math.sqrt(sum(flat.dot(flat).item() for flat in map(Tensor.flatten, gradients)))
+    if not (factor := most / (norm + 1e-6)) >= 1:
+        for gradient in gradients:
+            gradient.mul_(factor)
+    return torch.scalar_tensor(norm, dtype=torch.float32, device="cpu")
