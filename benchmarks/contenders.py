@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.loops import Fit, plain_fit, tuned_pass
+from benchmarks.loops import Fit, plain_fit, slices, tuned_pass
 from benchmarks.workloads import Workload
 
 
@@ -59,8 +59,8 @@ def by_hand_tuned(work: Workload) -> Fit:
     def fit() -> float:
         X, y, X_val, y_val = (part.to(work.device) for part in (*work.train, *work.val))
         for _ in range(work.epochs):
-            tuned_pass(net, X, y, work.batch_size, optimizer)
-            _, accuracy = tuned_pass(net, X_val, y_val, work.batch_size)
+            tuned_pass(net, slices(X, y, work.batch_size, True), optimizer)
+            _, accuracy = tuned_pass(net, slices(X_val, y_val, work.batch_size, False))
         return accuracy
 
     return fit

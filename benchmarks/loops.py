@@ -1,6 +1,6 @@
 """The loops that people write by hand."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,17 +32,20 @@ def plain_pass(net: nn.Module, batches: Iterable[Any], device: str, optimizer: A
     return total / rows, correct / rows
 
 
-def tuned_pass(
-    net: nn.Module, X: torch.Tensor, y: torch.Tensor, size: int, optimizer: Any = None
-) -> tuple[float, float]:
-    """The same on slices of data that is already on the device, reading the numbers once at the end."""
+def slices(X: torch.Tensor, y: torch.Tensor, size: int, shuffle: bool) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    order = torch.randperm(len(y), device=y.device) if shuffle and size < len(y) else None
+    for start in range(0, len(y), size):
+        rows = slice(start, start + size) if order is None else order[start : start + size]
+        yield X[rows], y[rows]
+
+
+def tuned_pass(net: nn.Module, batches: Iterable[Any], optimizer: Any = None) -> tuple[float, float]:
+    """The same on data that is already on the device, reading the numbers once at the end."""
     net.train(optimizer is not None)
-    order = torch.randperm(len(y), device=y.device) if optimizer else None
-    total = correct = torch.zeros((), device=y.device)
+    total = correct = rows = 0
     with torch.set_grad_enabled(optimizer is not None):
-        for start in range(0, len(y), size):
-            rows = slice(start, start + size) if order is None else order[start : start + size]
-            output, target = net(X[rows]), y[rows]
+        for x, target in batches:
+            output = net(x)
             loss = functional.cross_entropy(output, target)
             if optimizer:
                 optimizer.zero_grad()
@@ -50,7 +53,17 @@ def tuned_pass(
                 optimizer.step()
             total = total + loss.detach() * len(target)
             correct = correct + (output.argmax(1) == target).sum()
-    return total.item() / len(y), correct.item() / len(y)
+            rows += len(target)
+    return float(total) / rows, float(correct) / rows
+
+
+def tuned_fit(net: nn.Module, train: Any, val: Any, size: int, epochs: int) -> float:
+    """With a fused Adam. Tensors are sliced, and any other `train` gives its own batches."""
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    for _ in range(epochs):
+        tuned_pass(net, slices(*train, size, True) if isinstance(train, tuple) else train, optimizer)
+        _, accuracy = tuned_pass(net, slices(*val, size, False))
+    return accuracy
 
 
 def plain_fit(net: nn.Module, optimizer: Any, train: Any, val: Any, epochs: int, device: str = "cpu") -> float:

@@ -1,4 +1,4 @@
-"""The networks of the wider benchmark. Each gives four logits."""
+"""The networks of the wider benchmark. Each gives at least four logits."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,6 +15,10 @@ def mlp() -> nn.Module:
 
 def wide() -> nn.Module:
     return nn.Sequential(nn.Linear(30, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 4))
+
+
+def large_mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
 
 
 def convolutional() -> nn.Module:
@@ -87,3 +91,9 @@ class Transformer(Bag):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.last(self.encoder(self.embed(ids)).mean(1))
+
+
+class Causal(Transformer):
+    def forward(self, ids: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        return self.last(self.encoder(self.embed(ids), mask)[:, -1])

@@ -564,3 +564,20 @@ def boolean_mask(self, x):
 def logs_to_a_list(self, x):
     self.norms.append(x.norm().detach())
     return plain(self, x)
+
+
+def main() -> None:
+    """Say which styles are replayed, and why the others are not."""
+    x = torch.randn(512, 16)
+    replayed = 0
+    for name, build in STYLES.items():
+        model = build()
+        model.fit((x, x[:, :3].argmax(1)), epochs=5, batch_size=8, verbose=0)
+        shortcut = next(each for each in model.explain().shortcuts if each.name == "replayed steps")
+        replayed += shortcut.ran
+        print(f"{name}: {shortcut.note}")
+    print(f"{replayed} of {len(STYLES)} styles are replayed.")
+
+
+if __name__ == "__main__":
+    main()

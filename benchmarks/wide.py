@@ -1,31 +1,26 @@
-"""Other networks, forms of data and features, each against the hand-written loop for the same job."""
+"""Other networks, forms of data and features, each against the tuned hand-written loop for the same job."""
 
-import argparse
 import contextlib
 import io
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import pandas
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
 
 import fitkit
 from benchmarks import networks
-from benchmarks.loops import plain_fit, plain_pass
-from benchmarks.measure import timed
+from benchmarks.loops import tuned_fit
+from benchmarks.measure import Case, Job, case_parser, run_cases
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
-parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
-parser.add_argument("--rounds", type=int, default=3)
-options = parser.parse_args()
-Job = Callable[[], Any]
-Case = tuple[str, Job, Job]  # a name, the reference, and fitkit
+options = case_parser("wide", __doc__).parse_args()
 
 
 class Jittered(Dataset[Any]):
@@ -50,15 +45,9 @@ def compiled(net: nn.Module, **extra: Any) -> fitkit.Model:
 def fits(name: str, build: Any, data: Any, size: int, epochs: int, ours: Any = None, theirs: Any = None) -> Case:
     val = data[0][: len(data[1]) // 5], data[1][: len(data[1]) // 5]
 
-    def by_hand() -> None:
-        net = build()
-        # Nobody puts a full batch through a DataLoader.
-        train = theirs or ([data] if size >= len(data[1]) else DataLoader(TensorDataset(*data), size, shuffle=True))
-        plain_fit(net, torch.optim.Adam(net.parameters()), train, sliced(val, size), epochs)
-
     return (
         f"fit: {name}",
-        by_hand,
+        lambda: tuned_fit(build(), theirs or data, val, size, epochs),
         lambda: compiled(build()).fit(ours or data, val, epochs, batch_size=size, verbose=0),
     )
 
@@ -78,8 +67,10 @@ def networks_and_data() -> Iterator[Case]:
     yield fits("embeddings", networks.Bag, table(20_000, 10, ids=5000), 64, 2)
     yield fits("LSTM", networks.Recurrent, tokens, 32, 3)
     yield fits("transformer", networks.Transformer, tokens, 32, 2)
+    yield fits("transformer with a causal mask", networks.Causal, tokens, 32, 2)
     yield fits("CNN with BatchNorm", networks.convolutional, table(3000, 3, 32, 32), 64, 1)
     yield fits("wide layers", networks.wide, table(4000, 30), 256, 2)
+    yield fits("784-1024-1024-10", networks.large_mlp, table(25_600, 784), 256, 2)
     dataset, batches = Jittered(*small), sliced(small, 32)
     yield fits("Dataset with transforms", networks.tabular, small, 32, 3, dataset, DataLoader(dataset, 32, True))
     yield fits("list of batches", networks.tabular, small, 32, 4, batches, batches)
@@ -88,20 +79,49 @@ def networks_and_data() -> Iterator[Case]:
 
 
 def inference() -> Iterator[Case]:
-    """The reference takes slices of 1,024 rows, where fitkit is given no batch size."""
-    for name, net, data in [
-        ("100 rows", networks.tabular(), table(100, 30)),
-        ("10,000 rows", networks.tabular(), table(10_000, 30)),
-        ("a million rows", networks.tabular(), table(1_000_000, 30)),
-        ("CNN", networks.convolutional(), table(3000, 3, 32, 32)),
-        ("transformer", networks.Transformer(), table(5000, 24, ids=1000)),
+    """The reference is the bare module on slices of 1,024 rows. fitkit is given no batch size."""
+    for name, net, data, calls in [
+        ("1 row", networks.tabular(), table(1, 30), 2000),
+        ("100 rows", networks.tabular(), table(100, 30), 2000),
+        ("1,000 rows", networks.tabular(), table(1000, 30), 1000),
+        ("10,000 rows", networks.tabular(), table(10_000, 30), 100),
+        ("a million rows", networks.tabular(), table(1_000_000, 30), 1),
+        ("mlp, 1 row", networks.mlp(), table(1, 784), 2000),
+        ("mlp, 1,000 rows", networks.mlp(), table(1000, 784), 200),
+        ("CNN, 1 row", networks.convolutional(), table(1, 3, 32, 32), 1000),
+        ("CNN, 3,000 rows", networks.convolutional(), table(3000, 3, 32, 32), 1),
+        ("transformer, 1 row", networks.Transformer(), table(1, 24, ids=1000), 1000),
+        ("transformer, 5,000 rows", networks.Transformer(), table(5000, 24, ids=1000), 1),
     ]:
-        model = compiled(net.eval())
-        by_hand = torch.no_grad()(lambda net=net, X=data[0]: torch.cat([net(x) for x in X.split(1024)]))
-        yield f"predict: {name}", by_hand, partial(model.predict, data[0])
-        yield (f"evaluate: {name}", partial(plain_pass, net, sliced(data, 1024), "cpu"), partial(model.evaluate, data))
-    net, loader = networks.tabular(), DataLoader(Jittered(*table(10_000, 30)), 64)
-    yield ("evaluate: DataLoader", partial(plain_pass, net, loader, "cpu"), partial(compiled(net).evaluate, loader))
+        model, batches = compiled(net.eval()), sliced(data, 1024)
+        pairs = {
+            "predict": (partial(bare_predict, net, batches), partial(model.predict, data[0])),
+            "evaluate": (partial(bare_evaluate, net, batches), partial(model.evaluate, data)),
+        }
+        for method, jobs in pairs.items():
+            yield f"{method}: {name}", *(partial(again_and_again, job, calls) for job in jobs)
+    net, loader = networks.tabular().eval(), DataLoader(Jittered(*table(10_000, 30)), 64)
+    yield "evaluate: DataLoader", partial(bare_evaluate, net, loader), partial(compiled(net).evaluate, loader)
+
+
+@torch.no_grad()
+def bare_predict(net: nn.Module, batches: list[Any]) -> torch.Tensor:
+    return net(batches[0][0]) if len(batches) == 1 else torch.cat([net(x) for x, _ in batches])
+
+
+@torch.no_grad()
+def bare_evaluate(net: nn.Module, batches: Any) -> tuple[float, float]:
+    total = correct = 0.0
+    for x, y in batches:
+        output = net(x)
+        total += functional.cross_entropy(output, y, reduction="sum").item()
+        correct += (output.argmax(1) == y).sum().item()
+    return total, correct
+
+
+def again_and_again(job: Job, calls: int) -> None:
+    for _ in range(calls):
+        job()
 
 
 def features() -> Iterator[Case]:
@@ -144,7 +164,7 @@ def features() -> Iterator[Case]:
 
 
 def comparison() -> Iterator[Case]:
-    from benchmarks.contenders import by_hand
+    from benchmarks.contenders import by_hand_tuned
     from benchmarks.workloads import wine
 
     work = wine({})
@@ -152,7 +172,7 @@ def comparison() -> Iterator[Case]:
     ours = partial(fitkit.compare, lambda: compiled(work.network(), **work.options), work.train, work.val, vary)
     yield (
         "compare: 5 seeds of 4 wine variants",
-        lambda: [by_hand(work)() for _ in range(20)],
+        lambda: [by_hand_tuned(work)() for _ in range(20)],
         partial(ours, epochs=200, batch_size=16),
     )
 
@@ -164,10 +184,4 @@ class Terminal(io.StringIO):
 
 torch.manual_seed(0)
 compiled(networks.tabular(), metrics=["auroc"]).fit(table(8, 30), verbose=0)  # imports are outside the clock
-print("| case | reference, s | fitkit, s | speed-up |\n| --- | ---: | ---: | ---: |")
-for cases in (networks_and_data, inference, features, comparison):
-    for name, reference, ours in cases():
-        if not options.only or any(part in name for part in options.only):
-            pairs = [(timed(reference)[0], timed(ours)[0]) for _ in range(options.rounds)]
-            theirs, mine = map(median, zip(*pairs, strict=True))
-            print(f"| {name} | {theirs:.3g} | {mine:.3g} | {median(a / b for a, b in pairs):.2f} |", flush=True)
+run_cases(chain(networks_and_data(), inference(), features(), comparison()), options)
