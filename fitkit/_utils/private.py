@@ -101,11 +101,6 @@ def _ordinary_keys() -> set[int]:
         return {torch._C._dispatch_keys(tensor).raw_repr() for tensor in (inferred, torch.empty(0, device="cpu"))}
 
 
-def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
-    """Let Adam make the state that it otherwise makes in its first step."""
-    optimizer._init_group(group, *([] for _ in range(6)))
-
-
 def entry_point(operator: Any) -> Callable[..., Any]:
     """An operator without the Python frame around it. A plain function is returned as it is."""
     return getattr(operator, "_op", operator)  # type: ignore[no-any-return]

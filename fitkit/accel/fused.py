@@ -158,7 +158,7 @@ class FusedUpdate:
             kernels, make = [], _sgd if type(self.optimizer) is SGD else _adam
             for group, parameters in groups:
                 if make is _adam:
-                    private.make_adam_state(self.optimizer, group)
+                    _begin_adam_state(self.optimizer, group, parameters)
                 states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
                 if (kernel := make(self.optimizer, group, parameters, states)) is None:
                     return  # the optimizer has yet to make its state, so the next step tries again
@@ -214,9 +214,24 @@ def _state_lists(parameters: list[Any], states: list[dict[str, Any]], *keys: str
     return lists if is_ready else None
 
 
+def _begin_adam_state(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any]) -> None:
+    """The zeros that Adam's own first step would make. That step is not fused, and so is slow for a large model."""
+    for parameter in parameters:
+        if not (state := optimizer.state[parameter]):
+            is_on_device = group["fused"] or group["capturable"]
+            dtype = (
+                torch.float64 if torch.get_default_dtype() is torch.float64 and not group["fused"] else torch.float32
+            )
+            state["step"] = torch.zeros((), dtype=dtype, device=parameter.device if is_on_device else "cpu")
+            state |= {key: torch.zeros_like(parameter) for key in _adam_keys(group)}
+
+
+def _adam_keys(group: dict[str, Any]) -> list[str]:
+    return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+
+
 def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
-    keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
-    if (lists := _state_lists(parameters, states, *keys)) is None:
+    if (lists := _state_lists(parameters, states, *_adam_keys(group))) is None:
         return None
     means, squares, maxima = [*lists, []][:3]
     # The step counts become views of one tensor, which one addition moves on. They stay where the optimizer

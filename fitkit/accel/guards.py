@@ -122,12 +122,15 @@ class Guards:
         objects += [table.get(name) for table, name in self._entries.values()]
         for function in self._functions:
             objects += function.__code__, function.__defaults__
-        return objects + [cell.cell_contents for cell in self._cells if cell != _EMPTY_CELL]
+        if self._cells:
+            objects += [cell.cell_contents for cell in self._cells if cell != _EMPTY_CELL]
+        return objects
 
     def _present_flags(self) -> list[object]:
         tensors = self.tensors.values()
         flags: list[object] = [*map(_FLAGS, tensors), private.have_hooks(tensors)]
-        flags += [*map(len, self._containers), *((array.shape, array.tobytes()) for array in self._arrays)]
+        if self._containers or self._arrays:
+            flags += [*map(len, self._containers), *((array.shape, array.tobytes()) for array in self._arrays)]
         return [*flags, private.is_caching_parametrizations(), torch.get_default_dtype(), has_special_mode()]
 
 

@@ -57,7 +57,7 @@ def drop_unused(recording: Recording) -> None:
     needed = set(values_in(recording.output))
     kept = []
     for node in reversed(recording.nodes):
-        is_simple = node.is_view or node.has_tag(torch.Tag.pointwise)
+        is_simple = node.is_view or node.has_tag(torch.Tag.pointwise) or node.operator is aten.empty.memory_format
         has_effect = not is_simple or node.writes or node.has_tag(torch.Tag.nondeterministic_seeded)
         if has_effect or not needed.isdisjoint(values_in(node.results)):
             needed.update(node.reads)

@@ -5,7 +5,6 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -248,7 +247,7 @@ class FitLoop:
         self.history.append(measured, self.position.settings)
         self.position.completed_epochs, self.position.batch = epoch, 0
         self.setup.epochs_trained += 1
-        for first, below in pairwise((Priority.OUTPUT, Priority.CHECKPOINT, math.inf)):
+        for first, below in ((Priority.OUTPUT, Priority.CHECKPOINT), (Priority.CHECKPOINT, math.inf)):
             self.history.stop_reason = self.reason_to_stop()
             self._agree_on_interrupt()
             self._call_epoch_end(epoch, logs, first, below)

@@ -23,6 +23,7 @@ from fitkit.objectives.scores import quotient
 MOST_BATCHES = 256
 MOST_ELEMENTS = 1 << 19
 MANY_PARAMETERS = 1 << 19
+_NO_CONTEXT = nullcontext()
 
 
 class MetricAccumulator:
@@ -74,15 +75,17 @@ class MetricAccumulator:
     def means(self) -> dict[str, float]:
         """The means so far, over every process."""
         self._flush()
-        sums: dict[str, tuple[float, float]] = {}
-        for part in self.dist.gather({name: self._sums(name) for name in self._stacks}):
+        sums, *others = self.dist.gather({name: self._sums(name) for name in self._stacks})
+        for part in others:
             for name, (total, count) in part.items():
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + count
         if not sums or sums["loss"][1] == 0:
             raise ValueError("The data is empty: a pass gave no rows, or only ignored labels and zero weights.")
         means = {name: quotient(*pair) for name, pair in sums.items()}
-        losses = {"loss": means.pop("loss")} | {name: means.pop(name) for name in sums if name.startswith("loss/")}
+        losses = {"loss": means.pop("loss")}
+        if means:
+            losses |= {name: means.pop(name) for name in sums if name.startswith("loss/")}
         if len(losses) > 1 and any(self.dist.gather(self._adds_heads)):
             counted = [name for name in losses if name != "loss" and sums[name][1]]
             losses["loss"] = sum(self.objective.weight_of(name) * losses[name] for name in counted)
@@ -116,10 +119,10 @@ class MetricAccumulator:
                     self._adds_heads = True
                     sizes = [count[name] if name in count else sum(count.values()) for count in sizes]
                 stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
-                pair = torch.stack(values), stacked
-                self._stacks.setdefault(name, []).append(
-                    map_tensors(Tensor.tolist, pair) if self._is_large_on_cpu else pair
-                )
+                stack = [values[0].item()] if len(values) == 1 and values[0].is_cpu else torch.stack(values)
+                if self._is_large_on_cpu and isinstance(stacked, Tensor):
+                    stacked = stacked.tolist()
+                self._stacks.setdefault(name, []).append((stack, stacked))
         if self.meter:
             self._update_metrics(results, targets)
 
@@ -146,6 +149,6 @@ class MetricAccumulator:
     def _calling_metrics(self) -> AbstractContextManager[None]:
         """A metric of the user's may do anything, but must not change what training draws."""
         if not (self.meter and self.runs_user_code):
-            return nullcontext()
+            return _NO_CONTEXT
         self.before_user_code()
         return RNGState(self.device).kept()

@@ -16,6 +16,8 @@ Pair = tuple[Any, Any]  # outputs and their targets
 
 def joined_runs(pairs: list[Pair]) -> list[Pair]:
     """Each run of batches that can be joined row after row as one, in full precision."""
+    if len(pairs) == 1:
+        return [_joined(pairs)]
     return [_joined(list(alike)) for _, alike in groupby(pairs, key=_trailing_shapes)]
 
 
