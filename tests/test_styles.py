@@ -2,6 +2,7 @@
 
 import random
 import sys
+from argparse import Namespace
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from itertools import count
@@ -23,7 +24,7 @@ RUN_FOR_REAL = {
     "keeps its activations": "it sets hidden",
     "python randomness": "uses Random.random",
     "boolean mask": "a shape from the values",
-    "logs to a list": "changes a list",
+    "logs to a list": "it calls append",
 }
 
 
@@ -90,6 +91,46 @@ def test_a_change_to_what_a_style_reads_takes_effect_at_once(name, shortcuts):
     assert not torch.allclose(changed.module.last.weight, both_ways(build)[0].module.last.weight, atol=1e-3)
 
 
+@dataclass(slots=True)
+class Slim:
+    gain: float = 1.0
+
+
+def rename(table):
+    table["new"] = table.pop("old")
+
+
+UNNAMED = {
+    "in a namespace": (lambda self: "flag" in self.args, lambda net: setattr(net.args, "flag", True)),
+    "equal configs": (lambda self: self.config == self.default, lambda net: net.config.widths.append(1)),
+    "a key of layers": (lambda self: "old" in self.heads, lambda net: rename(net.heads)),
+    "slots": (lambda self: self.slim.gain, lambda net: setattr(net.slim, "gain", 0.0)),
+    "a default": (lambda self: getattr(self.args, "gain", 1), lambda net: setattr(net.args, "gain", 0)),
+}
+
+
+@pytest.mark.parametrize(("read", "edit"), UNNAMED.values(), ids=UNNAMED)
+def test_a_change_to_what_is_read_without_its_name_takes_effect(read, edit, shortcuts):
+    def build(fast):
+        members = {"args": Namespace(), "config": styles.Config(), "default": styles.Config(), "slim": Slim()}
+        members |= {"heads": nn.ModuleDict({"old": nn.Identity()}), "b": nn.Linear(16, 3)}
+        return model(with_forward(lambda self, x: self.b(x) * (1 + read(self)), **members), "sgd", lr=0.05, fast=fast)
+
+    both_ways(build, lambda fitted: edit(fitted.module))
+    assert shortcuts["replayed steps"] > 120 and not shortcuts["failed checks"]
+
+
+def test_a_store_that_changes_nothing_is_replayed(shortcuts):
+    def forward(self, x):
+        self.steps += 1
+        self.mask = torch.ones(16) if self.mask is None else self.mask
+        return self.b(x * self.mask) / self.steps.sqrt()
+
+    members = lambda: {"steps": nn.Buffer(torch.zeros(())), "mask": None, "b": nn.Linear(16, 3)}  # noqa: E731
+    fitted, _ = both_ways(lambda fast: model(with_forward(forward, **members()), "sgd", fast=fast))
+    assert fitted.module.steps == 2 * 6 * 24 and shortcuts["replayed steps"] > 90
+
+
 def test_a_line_that_comes_to_be_reached_runs_on_every_step(capsys, shortcuts):
     both_ways(STYLES["print never reached"], lambda fitted: setattr(fitted.module, "debug", True), epochs=3)
     assert capsys.readouterr().out.count("input") == 2 * (12 + 24) and shortcuts["replayed steps"] > 50
@@ -152,6 +193,22 @@ def in_a_handler(self, x):
     return 0
 
 
+def with_a_fallback(limit):
+    def number(self, x):
+        try:
+            torch.linalg.cholesky(x[:1, :1] + limit)
+        except RuntimeError:
+            return 1
+        return 0
+
+    return number
+
+
+def stores_a_sign(self, x):
+    earlier, self.sign = getattr(self, "sign", 0), int(x[0, 0] > 1)
+    return earlier
+
+
 # Each gives a number that a frozen recording would get wrong.
 NUMBERS = {
     "+= on a list": add_in_place,
@@ -159,6 +216,10 @@ NUMBERS = {
     "slots": count_in_slots,
     "a rare line": rarely,
     "an except clause": in_a_handler,
+    "an operator that mostly fails": with_a_fallback(-1),
+    "an operator that mostly works": with_a_fallback(1),
+    "a store that seldom changes anything": stores_a_sign,
+    "a tensor as text": lambda self, x: len(str(x[0, :1])),
     "a method": lambda self, x: self.tally.bump(),
     "a property": lambda self, x: self.tally.fresh,
     "__getitem__": lambda self, x: self.tally[0],

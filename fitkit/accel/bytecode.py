@@ -8,18 +8,13 @@ from typing import Literal, NamedTuple
 
 from fitkit.accel.reasons import Place
 
-Kind = Literal["global", "cell", "attribute", "store", "store on argument", "edit"]
+Kind = Literal["global", "cell", "attribute", "store", "store on argument", "other", "edit", "catch"]
 _LOADS: dict[str, Kind] = {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "LOAD_DEREF": "cell"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_STORES = (
-    "STORE_ATTR",
-    "STORE_GLOBAL",
-    "DELETE_ATTR",
-    "DELETE_GLOBAL",
-    "IMPORT_NAME",
-    "LOAD_BUILD_CLASS",
-    "MATCH_CLASS",
-)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
+_UNREAD = {"LOAD_BUILD_CLASS": "defines a class", "MATCH_CLASS": "matches a class"}
+_CALLS = ("PRECALL", "CALL", "CALL_FUNCTION")
+_SIMPLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
 _EDITS = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "INPLACE_")
 
 
@@ -27,6 +22,7 @@ class Use(NamedTuple):
     """One load or store. `path` holds the attributes that follow a name at once, as in `np.random.rand`.
 
     A "store on argument" sets an attribute of the first argument. An "edit" is `a[i] = b` or `a += b`.
+    The name of an "other" says what it does. For `getattr` and `hasattr`, `path` holds the name if that is spelled out.
     """
 
     kind: Kind
@@ -56,11 +52,16 @@ def _uses(code: CodeType, outer_cells: frozenset[str]) -> Iterator[Use]:
         if step.opname in _LOADS and (step.opname != "LOAD_DEREF" or name in outer_cells):
             path = tuple(_following_attributes(steps, number + 1))
             followed = number + len(path)
-            yield Use(_LOADS[step.opname], name, place, path)
+            spelled = _spelled_name(steps[number + 1 :]) if name in ("getattr", "hasattr") and not path else ()
+            yield Use(_LOADS[step.opname], name, place, path or spelled)
+        elif step.opname == "IMPORT_NAME" or step.opname in _UNREAD:
+            yield Use("other", _UNREAD.get(step.opname, f"imports {name}"), place)
+        elif step.opname in ("PUSH_EXC_INFO", "SETUP_FINALLY") and steps[number + 1].opname != "WITH_EXCEPT_START":
+            yield Use("catch", "", place)
         elif step.opname in _ATTRIBUTES and number > followed:
             yield Use("attribute", name, place)
         elif step.opname in _STORES or (step.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer_cells):
-            before = steps[number - 1]
+            before = _owner(steps[:number], name)
             is_on_first = "LOAD_FAST" in before.opname and _names(before)[-1] == first_argument and not is_rebound
             yield Use("store on argument" if step.opname == "STORE_ATTR" and is_on_first else "store", str(name), place)
         elif step.opname.startswith(_EDITS) or (step.opname == "BINARY_OP" and step.argrepr.endswith("=")):
@@ -75,6 +76,32 @@ def _following_attributes(steps: list[dis.Instruction], first: int) -> Iterator[
         if step.opname not in ("LOAD_ATTR", "LOAD_METHOD") or step.is_jump_target:  # as after `(a if b else c).d`
             return
         yield step.argval
+
+
+def _owner(steps: list[dis.Instruction], attribute: str) -> dis.Instruction:
+    """The step that gave the object whose attribute is stored next. In `a.b += c`, it comes before the load of `b`."""
+    if steps[-1].opname in ("SWAP", "ROT_TWO"):
+        for place in range(len(steps) - 1, 1, -1):
+            if steps[place].argval == attribute and steps[place - 1].opname in ("COPY", "DUP_TOP"):
+                return steps[place - 2]
+    return steps[-1]
+
+
+def _spelled_name(steps: list[dis.Instruction]) -> tuple[str, ...]:
+    """The text in `getattr(a.b, "text")` or `getattr(a.b, "text", c)`, given the steps that follow `getattr`."""
+    steps = [step for step in steps[:12] if step.opname not in ("PUSH_NULL", "LOAD_ATTR")]
+    for count in (2, 3):
+        arguments, call = steps[:count], steps[count : count + 1]
+        is_simple = all(step.opname in _SIMPLE and not step.is_jump_target for step in arguments)
+        if (
+            is_simple
+            and call
+            and call[0].opname in _CALLS
+            and call[0].arg == count
+            and arguments[1].opname == "LOAD_CONST"
+        ):
+            return (str(arguments[1].argval),)
+    return ()
 
 
 def _names(step: dis.Instruction) -> tuple[object, ...]:

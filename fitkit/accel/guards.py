@@ -1,10 +1,13 @@
 """Noticing that something has changed which a pure forward pass can read."""
 
 import operator
-from collections.abc import Collection, Mapping
+from argparse import Namespace
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import is_dataclass
 from enum import Enum, auto
 from itertools import chain
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -67,6 +70,27 @@ class Guards:
         self._containers.append(container)
         if isinstance(container, dict):
             self._collections[id(container)] = dict.values(container)
+
+    def watch_keys(self, *tables: Mapping[str, object]) -> None:
+        self._collections |= {-id(table): table.keys() for table in tables if table}
+
+    def watch_if_record(self, value: object, depth: int = 4) -> None:
+        """`==`, `in` and `repr` read all of a dataclass or a namespace, in code that is not inspected."""
+        if (
+            depth
+            and not isinstance(value, type)
+            and (is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace))
+        ):
+            self._watch_all(attributes_of(value), depth)
+
+    def _watch_all(self, items: Any, depth: int) -> None:
+        if isinstance(items, Mapping):
+            self.watch_items(items)
+        self._containers.append(items)
+        for item in items.values() if isinstance(items, Mapping) else items:
+            if type(item) in (list, tuple, dict, set) and depth > 1:
+                self._watch_all(item, depth - 1)
+            self.watch_if_record(item, depth - 1)
 
     def watch_array(self, array: np.ndarray[Any, Any]) -> None:
         self._arrays.append(array)
@@ -136,6 +160,32 @@ class Guards:
 
 _EMPTY_CELL = CellType()
 _FLAGS = operator.attrgetter("requires_grad", "device")
+
+
+class _Slots(Mapping[str, Any]):
+    """A live view of the attributes of an object that has `__slots__`."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        members = (vars(kind).items() for kind in type(owner).__mro__ if "__slots__" in vars(kind))
+        self._slots = {name: each for name, each in chain(*members) if type(each) is MemberDescriptorType}
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._slots[name].__get__(self._owner)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._slots if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def attributes_of(value: object) -> Mapping[str, Any]:
+    slots, own = _Slots(value), getattr(value, "__dict__", None)
+    return slots if own is None else ChainMap(slots, own) if slots._slots else own  # type: ignore[arg-type]
 
 
 def has_special_mode() -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch.nn import functional
 from fitkit._utils import private
 from fitkit.accel import known
 from fitkit.accel.bytecode import Use, strings_in, uses_of
-from fitkit.accel.guards import CONSTANTS, Guards, is_dense_tensor
+from fitkit.accel.guards import CONSTANTS, Guards, attributes_of, is_dense_tensor
 from fitkit.accel.known import Trust, is_patch, is_torch_class, reached_by_torch
 from fitkit.accel.reasons import Place, Refusal
 from fitkit.data.batch import Batch
@@ -42,6 +42,8 @@ class Inspector:
 
     Attributes:
         doubts: Why each line must not run in a call that is to be replayed.
+        writes: The lines that may change a guarded object, each with the reason to give if one has.
+        may_catch: Whether the code has a `try`, and so may go on after an operator has failed.
         trusts: All the kinds of trust that were needed.
         foreign: Tensors that take gradients, but are not among those that are `trained`.
     """
@@ -51,6 +53,8 @@ class Inspector:
         self.layers: list[nn.Module] = []
         self.functions: list[FunctionType] = []
         self.doubts: dict[Place, str] = {}
+        self.writes: dict[Place, str] = {}
+        self.may_catch = False
         self.trusts: set[Trust] = set()
         self.foreign: list[Tensor] = []
         self.names: dict[str, list[Place]] = defaultdict(list)
@@ -69,8 +73,12 @@ class Inspector:
             if self._waiting:
                 self._read(*self._waiting.pop())
         self.doubts |= {place: why for name, why in self._unsafe_names.items() for place in self.names[name]}
-        if self._has_mutable and (self._has_edit or not known.EDITING_METHODS.isdisjoint(self.names)):
+        for name in known.EDITING_METHODS & self.names.keys() if self._has_mutable else ():
+            self.writes |= dict.fromkeys(self.names[name], f"it calls {name} on an object that outlives the call")
+        if self.writes or self.may_catch or (self._has_mutable and self._has_edit):
             self.trusts.add(Trust.WATCHED)
+        for layer in self.layers if self.functions else ():  # the user's code may ask for a member by name
+            self.guards.watch_keys(vars(layer), *private.members(layer))
 
     def _value(self, value: Any) -> None:
         if type(value) is str:
@@ -109,10 +117,12 @@ class Inspector:
             self._constructor(value)
         elif isinstance(value, enum.Enum):
             self._value((type(value), value.value))
-        elif type(value) is np.ndarray and value.size <= MOST_ITEMS and value.dtype.kind in "biuf":
+        elif type(value) is np.ndarray and value.dtype.kind in "biuf":
+            if value.size > MOST_ITEMS:
+                raise Refusal(f"it uses a NumPy array of more than {MOST_ITEMS:,} items, which could be a buffer")
             self.guards.watch_array(value)
             self.trusts.add(Trust.WATCHED)
-        elif not isinstance(value, CONSTANTS) and type(value) is not private.TupleField:
+        elif not isinstance(value, CONSTANTS) and type(value) not in (private.TupleField, MemberDescriptorType):
             self._object(value)
 
     def _tensor(self, tensor: Tensor) -> None:
@@ -153,9 +163,9 @@ class Inspector:
         """A container, or an object such as a config, which holds nothing but its attributes."""
         if type(value) not in known.CONTAINERS:
             self._class(type(value), value)
-            if hasattr(value, "__dict__"):
-                self._table(vars(value))
+            self._table(attributes_of(value))
             self.guards.watch_type(value)
+            self.guards.watch_if_record(value)
         if isinstance(value, known.CONTAINERS):
             if len(value) > MOST_ITEMS:
                 raise Refusal(f"it uses a {type(value).__name__} of more than {MOST_ITEMS:,} items")
@@ -200,7 +210,7 @@ class Inspector:
         for name, member in vars(kind).items():
             if name.startswith("__") and callable(member) and name not in _NOT_CALLED and not _is_generated(kind, name):
                 self._value(member)
-                if name in ("__getattr__", "__getattribute__"):
+                if name in ("__getattr__", "__getattribute__") and isinstance(member, FunctionType):
                     self._lookups.append(Place(member.__code__, 0))
 
     def _model(self, base: type, model: object) -> None:
@@ -273,8 +283,15 @@ class Inspector:
                     self._named(_MISSING if cells[use.name] == CellType() else cells[use.name].cell_contents, use)
                 elif use.kind == "attribute":
                     self._attribute(use.name, use.place)
-                elif use.kind == "store" or (use.kind == "store on argument" and not has_fresh_self):
-                    raise Refusal(f"it sets {use.name}")
+                elif use.kind == "store" or (use.kind == "store on argument" and hasattr(Tensor, use.name)):
+                    if not (has_fresh_self and use.kind != "store"):
+                        raise Refusal(f"it sets {use.name}")
+                elif use.kind == "store on argument" and not has_fresh_self:
+                    self._attribute(use.name, use.place)  # its guard shows whether the store has changed anything
+                    self.writes[use.place] = f"it sets {use.name}"
+                elif use.kind == "other":
+                    raise Refusal(f"it {use.name}")
+                self.may_catch |= use.kind == "catch"
                 self._has_edit |= use.kind == "edit"
 
     def _named(self, value: Any, use: Use) -> None:
@@ -285,7 +302,7 @@ class Inspector:
             value = vars(value).get(path.pop(0), _MISSING)
         if value is _MISSING:
             raise Refusal(f"it uses {'.'.join([use.name, *use.path])}")
-        if value is getattr or value is hasattr:
+        if (value is getattr or value is hasattr) and not path:
             self._lookups.append(use.place)
         for name in path:
             self._attribute(name, use.place)
@@ -370,4 +387,7 @@ def _start_of(value: Any) -> Place | None:
 def _described(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return str(getattr(value, "__qualname__", None) or getattr(value, "__name__", f"a {type(value).__name__}"))
+    kind = type(value)
+    if not hasattr(value, "__name__"):
+        return f"an object of the class {kind.__module__}.{kind.__name__}"
+    return str(getattr(value, "__qualname__", value.__name__)) + ", which has a cache" * hasattr(value, "cache_info")

@@ -4,6 +4,7 @@ import abc
 import argparse
 import builtins
 import collections
+import contextlib
 import enum
 import functools
 import itertools
@@ -145,16 +146,18 @@ def _listed() -> dict[int, tuple[object, Trust]]:
     full = [
         *of(builtins, "abs all any bool dict divmod enumerate filter float frozenset int isinstance issubclass iter"),
         *of(builtins, "callable getattr hasattr len list map max min next pow range reversed round set slice sorted"),
-        *of(builtins, "complex str sum super tuple type zip"),
+        *of(builtins, "complex sum super tuple type zip"),
         *of(operator, "add sub mul truediv floordiv matmul neg pow getitem itemgetter"),
         *of(itertools, "accumulate chain combinations islice pairwise product repeat zip_longest"),
         *of(torch, "no_grad enable_grad is_grad_enabled is_tensor finfo iinfo Size device get_default_dtype"),
         *of(torch.jit, "is_scripting is_tracing"),
         *of(nn.utils.rnn, "pad_sequence"),
+        *(dict.__getitem__, dict.get, contextlib.nullcontext, nn.utils.parameters_to_vector),
         *(functools.reduce, partial, collections.OrderedDict, collections.defaultdict, typing.cast),
         *(torch.cuda.is_available, torch.compiler.is_compiling),
     ]
     reading = [
+        str,
         *of(np, "array asarray arange linspace zeros ones eye full prod sum mean max min cumsum cumprod round clip"),
         *of(np, "triu tril stack concatenate"),
         *of(torch, "Tensor FloatTensor DoubleTensor LongTensor BoolTensor"),

@@ -32,6 +32,8 @@ class PureCode:
         is_certain: Whether every call is pure. If not, each real call must be `watched`, and may not be rewritten.
         reads_values: Whether it has a function, such as NumPy's, that would read a tensor unseen if given one.
         doubts: The lines that a pure call does not reach, each with the reason.
+        writes: The lines that may change a guarded object.
+        may_catch: Whether it may go on after an operator has failed.
         foreign: Tensors to which a pure call gives no gradient, such as a teacher's weights.
     """
 
@@ -42,6 +44,8 @@ class PureCode:
     is_certain: bool
     reads_values: bool
     doubts: dict[Place, str]
+    writes: dict[Place, str]
+    may_catch: bool
     foreign: list[Tensor]
 
     def has_layer(self, *kinds: type[nn.Module]) -> bool:
@@ -51,7 +55,8 @@ class PureCode:
     def watched(self) -> Iterator[list[Refusal]]:
         """Around a real call. Afterwards the list holds whatever showed that call not to be pure."""
         found: list[Refusal] = []
-        in_doubt = {place.code for place in self.doubts}
+        in_doubt = {place.code for place in (*self.doubts, *self.writes)}
+        written: list[Refusal] = []
 
         def trace(frame: FrameType, event: str, _: object) -> Any:
             if found or frame.f_code not in in_doubt:
@@ -59,11 +64,13 @@ class PureCode:
             place = Place(frame.f_code, 0 if event == "call" else frame.f_lineno)
             if place in self.doubts:
                 found.append(Refusal(self.doubts[place], place))
+            elif place in self.writes and not written:
+                written.append(Refusal(self.writes[place], place))
             return trace
 
-        if self.doubts and sys.gettrace():  # a debugger must keep its place
+        if in_doubt and sys.gettrace():  # a debugger must keep its place
             found.append(Refusal("a debugger or another tracer is at work"))
-        elif self.doubts:
+        elif in_doubt:
             sys.settrace(trace)
         try:
             yield found
@@ -71,7 +78,7 @@ class PureCode:
             if sys.gettrace() is trace:
                 sys.settrace(None)
         if not found and self.guards.check() is not Change.NOTHING:
-            found.append(Refusal("it changes a list, a dict or a layer that outlives the call"))
+            found += written or [Refusal("it changes a list, a dict, an array or a layer that outlives the call")]
         if any(tensor.grad is not None for tensor in self.foreign):
             found.append(Refusal("a tensor that is not among the module's parameters has a gradient"))
 
@@ -118,5 +125,7 @@ def inspect_code(
         is_certain=not found.doubts and Trust.WATCHED not in found.trusts,
         reads_values=Trust.READS_VALUES in found.trusts,
         doubts=found.doubts,
+        writes=found.writes,
+        may_catch=found.may_catch,
         foreign=found.foreign,
     )

@@ -47,7 +47,11 @@ class Recorder(private.DispatchMode):
         self.refusal: str | None = None
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
+        try:
+            result = operator(*args, **kwargs)
+        except Exception:
+            self.refuse("it catches the error of an operator")  # if it does not, the recording ends here anyway
+            raise
         if self.refusal is None and not self._is_paused:
             try:
                 self._note(operator, args, kwargs, result)

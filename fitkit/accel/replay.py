@@ -31,6 +31,7 @@ class Replay:
         recording: What to repeat. With `has_gradients`, its output is `(result, gradients)`.
         recorded_inputs: Copies of the inputs of the recorded call.
         fixed: The tensors that outlive a call.
+        may_catch: Whether the real code may go on after an operator has failed, which is then another branch.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Replay:
         fixed: Iterable[Tensor],
         device: torch.device,
         has_gradients: bool,
+        may_catch: bool,
     ) -> None:
         self.is_sound = True
         self.input_bytes = sum(value.nbytes for value in recording.inputs)
@@ -60,16 +62,15 @@ class Replay:
         draws = any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in recording.nodes)
         self.is_inert = not (self.changes_state or draws or branches)
         self.first_branch = branches[0].operator.place if branches else None  # type: ignore[attr-defined]
-        early = Recording(
-            recording.inputs, recording.nodes[: recording.nodes.index(branches[-1])] if branches else [], None
-        )
-        undo = _Undo(early, self._state, device) if branches else None  # before the passes add writes of their own
+        last = len(recording.nodes) if may_catch else recording.nodes.index(branches[-1]) if branches else 0
+        early = Recording(recording.inputs, recording.nodes[:last], None)
+        undo = _Undo(early, self._state, device) if last else None  # before the passes add writes of their own
 
         optimize(recording, kept_outputs=values_in(recording.output[0] if has_gradients else recording.output))
         self.run: Callable[..., Any] = as_function(recording)
-        if undo and undo.is_needed:
+        if undo and (undo.is_needed or may_catch):
             self.run = partial(undo.on_other_branch, self.run)
-        if device.type == "cuda" and can_be_graph(recording, device):
+        elif device.type == "cuda" and can_be_graph(recording, device):
             self.run = CudaGraph(self.run, device, has_gradients)
             self._first_checks += WARM_UP_CALLS  # up to the first call of the graph itself
 
@@ -145,12 +146,12 @@ class _Undo:
         before, drawn = [tensor.clone() for tensor in tensors], self._rng and self._rng.state_dict()
         try:
             return run(*inputs)
-        except OtherBranch:
+        except (OtherBranch, RuntimeError, IndexError):
             for tensor, saved in zip(tensors, before, strict=True):
                 tensor.copy_(saved)
             if self._rng and drawn:
                 self._rng.load_state_dict(drawn)
-            raise
+            raise OtherBranch from None
 
 
 def _all_alike(replayed: list[object], real: list[object], tolerance: float) -> bool:

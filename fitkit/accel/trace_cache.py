@@ -156,7 +156,11 @@ class TraceCache:
         del self._replays[key]
         self._dropped += 1
         self._can_record &= self._dropped < MOST_DROPPED
-        self.refusal = str(Refusal("it often branches on the values of a tensor", replay.first_branch))
+        self.refusal = str(
+            Refusal(
+                "it, or a layer that it calls, goes by a value of a tensor that keeps changing", replay.first_branch
+            )
+        )
 
     def _real_call(self, batch: Batch, recorder: Recorder | None = None) -> Any:
         code = self.code
@@ -209,7 +213,7 @@ class TraceCache:
         result = self._real_call(with_leaves(batch, inputs), recorder := Recorder(inputs, fixed))
         recording = recorder.finish(result)
         if recording and self.code and code.guards.check() is Change.NOTHING:
-            self._replays[key] = Replay(recording, copies, fixed, self.device, has_gradients=self.masks is not None)
+            self._replays[key] = Replay(recording, copies, fixed, self.device, self.masks is not None, code.may_catch)
         elif self.code:
             self._can_record, self.refusal = False, recorder.refusal or "it changes a layer that outlives the call"
         return result

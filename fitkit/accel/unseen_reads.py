@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fitkit.data.batch import leaves
 
-_READERS = (Tensor.__array__, Tensor.__dlpack__, Tensor.numpy, Tensor.tolist)
+_READERS = (Tensor.__array__, Tensor.__dlpack__, Tensor.numpy, Tensor.tolist, Tensor.__repr__)
 _MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 
 
@@ -32,7 +32,7 @@ class UnseenReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _READERS:
-            self.listener.refuse("it hands a tensor to NumPy")
+            self.listener.refuse("it hands a tensor to NumPy, or turns one into text")
         # `one_hot` looks at the range of its labels, but the operator that follows refuses the same ones.
         is_sized_one_hot = func is functional.one_hot and kwargs.get("num_classes", args[1] if args[1:] else 0) > 0
         if func not in _MAKERS and not is_sized_one_hot:
