@@ -20,7 +20,7 @@ from fitkit._utils.stopwatch import Stopwatch
 from fitkit._utils.types import PathLike
 from fitkit.accel.accelerator import Accelerator
 from fitkit.accel.compiler import CompiledLoss
-from fitkit.accel.repeated import OpenPass, Repeated
+from fitkit.accel.repeated import OpenPass, Repeated, Turns
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainOptions, TrainSetup
@@ -498,9 +498,9 @@ class Model:
         return calls(data, (batching.size, *options), open_pass)
 
     def _forget_calls(self) -> None:
-        is_fast = self._setup is None or self._setup.options.fast
-        self._predictions: Repeated[Predictions] = Repeated(is_fast)
-        self._evaluations: Repeated[dict[str, float]] = Repeated(is_fast)
+        is_fast, turns = self._setup is None or self._setup.options.fast, Turns()
+        self._predictions: Repeated[Predictions] = Repeated(is_fast, turns)
+        self._evaluations: Repeated[dict[str, float]] = Repeated(is_fast, turns)
 
     def _predictor(self, source: Source, read: Callable[[Predictions], Predictions], rng: RNGState | None) -> Predictor:
         options = self._setup.options if self._setup else TrainOptions()

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,11 +108,19 @@ def test_the_users_array_is_neither_changed_nor_kept():
 
 
 def test_threads_may_share_a_model_and_a_copy_starts_afresh():
-    fitted, rows = model(network().eval()), X.split(3)
+    fitted, rows = model(network(0.5, batch_norm=True)), X.split(3)
+    fitted.module[0].register_forward_hook(lambda *_: time.sleep(1e-5))  # lets another thread in
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(fitted.predict, rows * 5))
     torch.testing.assert_close(torch.cat(found), bare(fitted.module, X).repeat(5, 1))
+    fitted.module[0]._forward_hooks.clear()
+    assert fitted.module.training and not fitted.module[1].num_batches_tracked
     assert torch.equal(pickle.loads(pickle.dumps(fitted)).predict(rows[0]), found[0])
+
+
+def test_a_metric_may_call_the_model_again():
+    fitted = model(metrics={"inner": lambda output, target: fitted.predict(X[:8]).sum()})
+    assert all(fitted.evaluate((X[:8], y[:8]))["inner"] == bare(fitted.module, X[:8]).sum() for _ in range(CALLS))
 
 
 def test_inference_mode_and_autocast_may_come_and_go():

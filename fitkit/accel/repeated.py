@@ -31,6 +31,16 @@ class _Known(NamedTuple):
     setting: Setting
 
 
+class Turns:
+    """Makes the threads that call one model take turns, since each call sets its modes and reuses a replay's memory."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Turns, ()
+
+
 class Repeated(Generic[T]):
     """Keeps the recordings of one kind of call. A call gives the same bits whether or not it is the first.
 
@@ -38,20 +48,25 @@ class Repeated(Generic[T]):
     checked as always, and they go to the module as one batch.
     """
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self._accelerator, self._lock = Accelerator(enabled), threading.Lock()
+    def __init__(self, enabled: bool, turns: Turns) -> None:
+        self.enabled, self.turns = enabled, turns
+        self._accelerator, self._is_running = Accelerator(enabled), False
         self._known: dict[Hashable, _Known] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Repeated, (self.enabled,)
+        return Repeated, (self.enabled, self.turns)
 
     def __call__(self, data: object, options: Hashable, open_pass: OpenPass[T]) -> T:
         """`options` holds all else on which the pass depends, or is `None` if that must be opened anew."""
-        if not self._lock.acquire(blocking=False):  # a replay's memory serves one thread at a time
-            return open_pass(Accelerator(self.enabled))()
+        with self.turns.lock:
+            if self._is_running:  # a metric or the module has called the model again
+                return open_pass(Accelerator(self.enabled))()
+            return self._call(data, options, open_pass)
+
+    def _call(self, data: object, options: Hashable, open_pass: OpenPass[T]) -> T:
         watch = self._accelerator.watch
         try:
+            self._is_running = True
             watch.before_user_code()
             arrays = _plain_arrays(data) if options is not None else ()
             form = (options, *[(type(each), each.dtype, each.shape) for each in arrays]) if arrays else None
@@ -64,7 +79,7 @@ class Repeated(Generic[T]):
             return result
         finally:
             watch.before_user_code()
-            self._lock.release()
+            self._is_running = False
 
     def _remember(self, form: Hashable, run: FastPass[T], arrays: tuple[Any, ...]) -> None:
         source = run.plain.source

@@ -4,6 +4,7 @@ They stand in below autograd, which still derives the backward pass, and whose o
 Each gives the shape, the strides and, to rounding, the values of the plain operator.
 """
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -22,6 +23,7 @@ FEWEST_POOLED = 1 << 17
 FEWEST_CHANNELS = 8
 LARGEST_KEPT_BLOCK = 31 << 20
 _OFF = nullcontext()
+_thread = threading.local()
 
 
 class Swap(NamedTuple):
@@ -56,10 +58,12 @@ class Swaps:
 
     Attributes:
         reason: Why they are off, if they are so for every batch.
+        used: The names of the swaps that have run.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, is_compiled: bool = False) -> None:
-        self.module, self.calls = module, 0
+        self.module, self.were_on = module, False
+        self.used: set[str] = set()
         self.reason = None if device.type == "cpu" else "they are for the CPU"
         if is_compiled or any(map(private.is_compiled, module.modules())):
             self.reason = "torch.compile chooses the kernels"
@@ -77,7 +81,7 @@ class Swaps:
         if not _install():
             self.reason = "this version of torch has no place for them"
             return False
-        self.calls += 1
+        self.were_on, _thread.used = True, self.used
         return True
 
     def _weigh(self) -> int:
@@ -90,7 +94,10 @@ class Swaps:
 
 def kernel_for(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     swap = TABLE.get(operator)
-    return swap.kernel if swap and swap.suits(*args, **kwargs) else None
+    if swap is None or not swap.suits(*args, **kwargs):
+        return None
+    getattr(_thread, "used", set[str]()).add(swap.name)
+    return swap.kernel
 
 
 @cache
