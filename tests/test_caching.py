@@ -94,7 +94,15 @@ def test_a_random_transform_is_drawn_once_and_a_resume_is_exact():
 def test_what_cannot_be_cached_is_refused_before_training():
     following = Counted()
     following.set_epoch = lambda epoch: None
-    for data, error in [(iter([(X, y)]), "pass list"), (following, "follows the epoch")]:
+    by_name = DataLoader({"a": (X[0], y[0]), "b": (X[1], y[1])}, 2, sampler=["a", "b"])
+    batching = Counted()
+    batching.__getitems__ = lambda rows: (X[rows], y[rows])
+    odd = by_name, DataLoader(batching, 8, collate_fn=lambda batch: batch)
+    for data, error in [
+        (iter([(X, y)]), "pass list"),
+        (following, "follows the epoch"),
+        *((each, "cache=True") for each in odd),
+    ]:
         with pytest.raises(ValueError, match=error):
             fit(model(), data, cache=True)
     with pytest.raises((TypeError, ValueError), match="cache"):

@@ -52,13 +52,19 @@ def printing(self, x):
 
 
 def storing(self, x):
-    self.latest = len(x)  # here
+    self.latest = x.sum()  # here
     return self.b(x)
 
 
 def reading(self, x):
     scale = x.abs().max().item()  # here
     return self.b(x / scale)
+
+
+def importing(self, x):
+    from torch import tanh  # here
+
+    return self.b(tanh(x))
 
 
 def helped(self, x):
@@ -71,6 +77,7 @@ def helped(self, x):
         (printing, printing, "it uses print"),
         (storing, storing, "it sets latest"),
         (reading, reading, "from the values of a tensor"),
+        (importing, importing, "it imports torch"),
         (helped, reading, "from the values of a tensor"),
     ],
 )
@@ -80,6 +87,17 @@ def test_the_line_that_keeps_the_replay_off_is_named(forward, culprit, reason):
     line = first + next(place for place, text in enumerate(lines) if "# here" in text)
     ran, note = notes(fitted)["replayed steps"]
     assert not ran and reason in note and f"({__file__}, line {line})" in str(fitted.explain())
+
+
+def test_only_the_kernels_that_ran_are_named():
+    data = torch.randn(64, 200), y
+    for dtype, dropout, expected in [(torch.float64, 0.0, False), (torch.float64, 0.5, True)]:
+        layers = [torch.nn.Linear(200, 400), torch.nn.Dropout(dropout, inplace=True), torch.nn.Linear(400, 3)]
+        fit(fitted := model(torch.nn.Sequential(*layers).to(dtype)), data)
+        ran, note = notes(fitted)["quicker kernels"]
+        assert ran is expected and ("dropout masks" in note) is expected and "products" not in note
+    fit(fitted := model(), [{"input": x, "labels": label} for x, label in zip(X, y, strict=True)], cache=True)
+    assert notes(fitted)["training data"] == (True, "read once, and kept as items")
 
 
 def test_other_reasons_are_given_and_names_stay_text():

@@ -1,6 +1,7 @@
 """torchvision's own data sets, on files made here: read once where that is safe, with the loader's own batches."""
 
 import pickle
+import re
 import struct
 
 import numpy as np
@@ -84,7 +85,9 @@ def test_only_fixed_transforms_are_read_once_and_the_batches_are_the_loaders(mak
     dataset = make(tmp_path, (FIXED | RANDOM)[name]())
     (found, shortcut), (expected, _) = batches_seen(dataset, True), batches_seen(dataset, False)
     assert_same_batches(found, expected)
-    assert shortcut.ran is (name in FIXED) and ("read once" if name in FIXED else "random") in shortcut.note
+    assert shortcut.ran is (name in FIXED) and re.search(
+        "read once" if name in FIXED else "random|fixed", shortcut.note
+    )
 
 
 EDITS = {

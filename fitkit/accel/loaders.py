@@ -84,7 +84,7 @@ class UnwrappedLoader(Watched):
             self._copies_left, self.is_copy = left, True
             return _LoaderArrays(self.plain, copy.dataset.tensors, copy)
         if (tensors := _tensors_of(loader.dataset)) is None:
-            advice = "" if self.plain.is_cached else ". If its items are always the same, pass cache=True to fit"
+            advice = ". If its items are always the same, pass cache=True to fit"
             raise Refusal(f"a {type(loader.dataset).__name__} is read item by item{advice}")
         if changes_with_training(tensors, self.plain.schema.module):
             raise Refusal("training changes it")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from fitkit.accel.inference import FastCompute
 from fitkit.accel.loaders import UnwrappedLoader
 from fitkit.accel.own_step import FusedOwnStep
-from fitkit.accel.products import is_onednn_quicker
 from fitkit.accel.sources import FastSource, ReadAhead
 from fitkit.accel.step import FastStep
 from fitkit.accel.trace_cache import TraceCache
@@ -13,6 +12,12 @@ from fitkit.outcome import Shortcut
 
 
 def of_source(name: str, source: FastSource) -> Shortcut:
+    if isinstance(source, UnwrappedLoader) and source.plain.is_cached and source.refusal:
+        kept = source.plain.iterable.dataset  # type: ignore[attr-defined]
+        count = len(getattr(kept, "items", kept))
+        return Shortcut(
+            name, True, "read once, and kept as items" if count == len(kept) else f"{count:,} items are kept"
+        )
     if isinstance(source, UnwrappedLoader):
         how = "read once, and kept" if source.is_copy else "read as arrays"
         return Shortcut(name, source.refusal is None, source.refusal or how)
@@ -25,9 +30,13 @@ def of_step(step: FastStep | FusedOwnStep) -> Iterator[Shortcut]:
         yield _of_replays("replayed steps", step.cache, step.batches)
     else:
         yield Shortcut("replayed steps", False, "train_step is your own code, and runs as it is")
-    kinds = "matrix products, dropout masks and pooling" if is_onednn_quicker() else "dropout masks and pooling"
-    why_not = step.swaps.reason or "the network is too small to gain"
-    yield Shortcut("quicker kernels", bool(step.swaps.calls), f"for large {kinds}" if step.swaps.calls else why_not)
+    swaps = step.swaps
+    why_not = swaps.reason or (
+        "none suits this network and CPU" if swaps.were_on else "the network is too small to gain"
+    )
+    yield Shortcut(
+        "quicker kernels", bool(swaps.used), f"for {', '.join(sorted(swaps.used))}" if swaps.used else why_not
+    )
     fused = step.optimizers
     why_not = "it needs exactly Adam, AdamW or SGD, with no hooks, fp16 or foreach, and dense float gradients"
     yield Shortcut("fused updates", fused.has_fused, "without the optimizer's Python" if fused.has_fused else why_not)

@@ -37,6 +37,10 @@ _TRANSFORMS = (*_POINTWISE, "Resize", "CenterCrop", "Grayscale", "RGB", "Pad", "
 FEWEST_READINGS = 2  # of each item, for a copy to pay that is made item by item
 
 
+class _Drawn(Exception):
+    """Reading an item has drawn a random number."""
+
+
 class VisionCopy:
     """The items of a loader's data set as tensors. Raises `Refusal` if a copy would not be safe, fit or pay.
 
@@ -63,6 +67,8 @@ class VisionCopy:
                 tensors = self._transformed_whole(length, room) if is_whole else self._read(loader, room)
         except Refusal:
             raise
+        except _Drawn:
+            raise Refusal("a transform draws random numbers") from None
         except Exception as error:  # the loader itself will raise it, if it ever reads that item
             raise Refusal(f"reading all of it raised a {type(error).__name__}") from None
         self.dataset = TensorDataset(*tensors)
@@ -91,7 +97,9 @@ class VisionCopy:
                 owners.append(step)
                 waiting += step.transforms if name == "Compose" else [step.lambd] if name == "Lambda" else []
             elif name or not _is_fixed(step, inspector):
-                raise Refusal(f"the transform {getattr(step, '__name__', type(step).__name__)} may be random")
+                raise Refusal(
+                    f"the transform {getattr(step, '__name__', type(step).__name__)} is not known to be fixed"
+                )
             names.append(name)
         for owner in owners:
             guards.watch_type(owner)
@@ -112,7 +120,7 @@ class VisionCopy:
 
     def _read(self, loader: DataLoader[Any], room: Room) -> tuple[Tensor, ...]:
         if (tensors := stacked(loader, room, _stack_unless_random)) is None:
-            raise Refusal(f"its items are random, differ in shape, or need more than {room}")
+            raise Refusal(f"its items differ in shape, or need more than {room}")
         return tensors
 
     def _transformed_whole(self, length: int, room: Room) -> tuple[Tensor, ...]:
@@ -183,7 +191,9 @@ def _is_fixed(function: object, inspector: Inspector) -> bool:
 def _stack_unless_random(items: list[Any]) -> list[Tensor]:
     """This runs where the items were read, so in a worker too, whose generator must still be as it was seeded."""
     untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    return stack_if_alike(items) if torch.equal(torch.get_rng_state(), untouched) else []
+    if not torch.equal(torch.get_rng_state(), untouched):
+        raise _Drawn
+    return stack_if_alike(items)
 
 
 def _checksum(values: Any) -> object:

@@ -56,10 +56,16 @@ def cached(loader: Iterable[Any], room: Room) -> DataLoader[Any]:
         )
     if hasattr(loader.dataset, "set_epoch") or loader.batch_sampler is None:
         raise ValueError("cache=True would freeze a Dataset that follows the epoch or makes its own batches. Drop it.")
-    with RNGState(torch.device("cpu")).seeded(0):
-        is_stacking = loader.collate_fn in (default_collate, collate)
-        tensors = stacked(loader, room, stack_if_alike) if is_stacking else None
-        kept = KeptItems(loader, room) if tensors is None else TensorDataset(*tensors)
+    try:
+        with RNGState(torch.device("cpu")).seeded(0):
+            is_stacking = loader.collate_fn in (default_collate, collate)
+            tensors = stacked(loader, room, stack_if_alike) if is_stacking else None
+            kept = KeptItems(loader, room) if tensors is None else TensorDataset(*tensors)
+    except Exception as error:
+        raise ValueError(
+            f"cache=True reads every item of the Dataset, by its number from 0, and that raised {error!r:.200}. "
+            "If the loader reads only some items, give it a Subset of those. Otherwise leave cache out."
+        ) from error
     return with_dataset(loader, kept, needs_workers=len(getattr(kept, "items", kept)) < len(kept))
 
 
@@ -76,15 +82,17 @@ def stacked(loader: DataLoader[Any], room: Room, stack: Collate) -> tuple[Tensor
     if not room.take(size := len(dataset) * sum(part.nbytes for part in parts)):
         return None
     tensors, start = [part.new_empty(len(dataset), *part.shape[1:]).as_subclass(Tensor) for part in parts], 0
-    with closing(_chunks(loader, stack)) as chunks:
-        for chunk in chunks:
-            if [(part.shape[1:], part.dtype) for part in chunk] != [(each.shape[1:], each.dtype) for each in tensors]:
-                room.give_back(size)
-                return None
-            for tensor, part in zip(tensors, chunk, strict=True):
-                tensor[start : start + len(part)] = part.detach()
-            start += len(chunk[0])
-    return tuple(tensors)
+    try:
+        with closing(_chunks(loader, stack)) as chunks:
+            for chunk in chunks:
+                if [(part.shape[1:], part.dtype) for part in chunk] != [(t.shape[1:], t.dtype) for t in tensors]:
+                    return None
+                for tensor, part in zip(tensors, chunk, strict=True):
+                    tensor[start : start + len(part)] = part.detach()
+                start += len(chunk[0])
+        return tuple(tensors)
+    finally:
+        room.give_back(size * (start < len(dataset)))
 
 
 class KeptItems(Dataset[Any]):
@@ -95,7 +103,7 @@ class KeptItems(Dataset[Any]):
         self.items: list[Any] = []
         # A collate function of the user's may pad or pop what it is given.
         self.is_copied = not str(getattr(loader.collate_fn, "__module__", "")).startswith(("torch.", "fitkit."))
-        with closing(_chunks(loader, list)) as chunks:
+        with closing(_chunks(loader, _as_items)) as chunks:
             for chunk in chunks:
                 if not room.take(sum(map(_bytes_of, leaves(chunk)))):
                     break
@@ -116,6 +124,12 @@ def _chunks(loader: DataLoader[Any], join: Collate) -> Generator[Any, None, None
     size = min(ITEMS_AT_ONCE, loader.batch_size or 1)
     options = {name: getattr(loader, name) for name in names}
     yield from DataLoader(loader.dataset, size, collate_fn=join, generator=torch.Generator(), **options)
+
+
+def _as_items(items: list[Any]) -> list[Any]:
+    if not isinstance(items, list):
+        raise TypeError("its __getitems__ makes a whole batch")
+    return items
 
 
 def stack_if_alike(items: list[Any]) -> list[Tensor]:
