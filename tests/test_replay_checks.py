@@ -1,6 +1,7 @@
 """A replay is checked against real calls. Here the earlier defences are switched off, to leave that one alone."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -89,3 +90,16 @@ def test_a_module_is_replayed_again_once_its_hook_is_gone_and_a_resume_stays_exa
     assert 25 < shortcuts["replayed steps"] < 40
     train(2, "halves.pt")
     assert_same_weights(train(6, "halves.pt"), whole, exactly=True)
+
+
+def test_a_draw_on_another_thread_during_a_check_is_not_blamed_on_the_module(monkeypatch, shortcuts):
+    check, calls = Replay.check, []
+
+    def disturbed(self, inputs, real_call):
+        calls.append(None)
+        return check(self, inputs, lambda: (len(calls) > 1 and other.submit(torch.rand, 1).result(), real_call())[1])
+
+    monkeypatch.setattr(Replay, "check", disturbed)
+    with ThreadPoolExecutor(1) as other:
+        fit(model(network(0.5)), DATA, None, 3, batch_size=8)  # a warning would be an error
+    assert (shortcuts["passed checks"], shortcuts["failed checks"]) == (1, 1)

@@ -1,5 +1,6 @@
 """Replaying a recording, and checking that against real calls."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -101,7 +102,9 @@ class Replay:
             is_rounding = _all_alike(replayed, real, ROUNDING)
             # On the CPU a replay must give the same bits, or a resumed run would not.
             self.is_sound = is_rounding and self._device.type != "cpu"
-            if not is_rounding and self._calls > self._checks + self._misses:
+            # The generator belongs to the process, so another thread's draw looks like a difference.
+            is_disturbed = threading.active_count() > 1 and not _all_alike(replayed[-1:], real[-1:], 0.0)
+            if not (is_rounding or is_disturbed) and self._calls > self._checks + self._misses:
                 warnings.warn(
                     f"A replay of the module differed from a real call after {self._calls:,} calls, so some of "
                     "those may have been wrong. The module now runs the ordinary way. To rule this out from the "
