@@ -1,0 +1,58 @@
+"""Whether a column that was not declared holds numbers or categories, or is one that a network cannot use."""
+
+import re
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from fitkit.data.preprocessing.fields import Field
+
+Role: TypeAlias = Literal["number", "category", "drop"]
+ROLES = ("number", "category", "drop")
+FEW_VALUES = 20
+FEWEST_ROWS_OF_IDS = 30  # in fewer, ages or prices may all differ by chance
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(p?id|uuid|index|rownames)$|^id[\W_]|^unnamed: \d+$)|[a-z]I[dD]$")
+
+
+def role_of(name: str, field: Field) -> Role:
+    if field.kind == "date":
+        _refuse(name, field, "holds dates or times", "number", "take it as a point in time")
+    if field.kind == "number":
+        if _are_ids(name, field):
+            _refuse(name, field, "looks like an id, since each row has its own whole number", "number", "keep it")
+        return "number"
+    if field.kind == "text" and (distinct := len(field.categories()[1])) > FEW_VALUES:
+        if _can_be_numbers(field):
+            _refuse(name, field, "holds numbers as text", "number", "read them as amounts (or 'category' for codes)")
+        if distinct > len(field) / 2:
+            found = f"looks like free text or an id, with {distinct:,} different values in {len(field):,} rows"
+            _refuse(name, field, found, "category", "keep its commonest values")
+    return "category"
+
+
+def _are_ids(name: str, field: Field) -> bool:
+    if len(field) < FEWEST_ROWS_OF_IDS:
+        return False
+    values = field.numbers()
+    is_suspect = _ID_NAME.search(name) or np.ptp(values) < 2 * len(values)
+    first = values[:1000]  # nearly every column shows a repeat or a fraction early
+    return bool(is_suspect) and all((part == part.round()).all() and _all_differ(part) for part in (first, values))
+
+
+def _all_differ(values: np.ndarray[tuple[int, ...], np.dtype[np.float64]]) -> bool:
+    return len(np.unique(values)) == len(values)
+
+
+def _can_be_numbers(field: Field) -> bool:
+    try:
+        field.numbers()
+    except ValueError:
+        return False
+    return True
+
+
+def _refuse(name: str, field: Field, finding: str, role: Role, effect: str) -> None:
+    raise ValueError(
+        f"{field.title} {finding}. Use Model(net, preprocess={{{name!r}: 'drop'}}) to leave it out, "
+        f"or {role!r} in place of 'drop' to {effect}."
+    )
