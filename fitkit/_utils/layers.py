@@ -24,6 +24,30 @@ def last_width(module: nn.Module) -> int | None:
     return next((width for width in reversed(widths) if isinstance(width, int)), None)
 
 
+def has_embedding(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+
+
+def has_bounded_output(module: nn.Module) -> bool:
+    """Whether the last layer to be defined is an activation that cannot reach every number."""
+    bounded = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.ReLU, nn.Softplus, nn.Softmax)
+    parents = (layer for layer in module.modules() if type(layer) is nn.Sequential and len(layer))
+    last = list(module.modules())[-1]
+    return isinstance(last, bounded) and (not isinstance(last, nn.ReLU) or any(p[-1] is last for p in parents))
+
+
+def feature_axis(module: nn.Module, shape: tuple[int, ...]) -> int | None:
+    """Where inputs of this shape have their features or channels: second (1) or last (-1). `None` if nowhere."""
+    if len(shape) <= 2:
+        return -1
+    options = next((vars(layer) for layer in module.modules() if private.members(layer)[0]), {})
+    if (channels := options.get("in_channels")) is not None:
+        return 1 if shape[1] == channels or not channels else -1 if shape[-1] == channels else None
+    if len(shape) == 3:
+        return -1 if (options.get("in_features") or options.get("input_size")) == shape[-1] else None
+    return 1 if shape[1] <= shape[-1] else -1
+
+
 def half_precision_dtypes(module: nn.Module) -> list[str]:
     """The 16-bit dtypes among the trainable parameters, in which a small update rounds away."""
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}

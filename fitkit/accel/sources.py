@@ -68,6 +68,9 @@ class FastSource(Source):
     def row_shapes(self) -> dict[str, tuple[int, ...]] | None:
         return self._described().row_shapes()
 
+    def sample(self, most_bytes: int, with_inputs: bool = True) -> Batch | None:
+        return self.plain.sample(most_bytes, with_inputs)
+
     def _described(self) -> Source:
         arrays = self.as_arrays()
         return self.plain if arrays is None else arrays.plain

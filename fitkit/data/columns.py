@@ -1,7 +1,7 @@
 """One array of the user's, read in pieces so that it is neither copied whole nor written to."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,10 @@ class Column:
     def __len__(self) -> int:
         return int(self.shape[0])
 
+    def stored(self) -> list[Any]:
+        """The arrays that hold the rows."""
+        return [self.values]
+
     def take(self, rows: Rows, *, copy: bool = True) -> Tensor:
         if not isinstance(self.values, Tensor):
             piece = self.values[rows if isinstance(rows, slice) else rows.cpu().numpy()]
@@ -56,7 +60,8 @@ class Column:
         """This column as one tensor on `device`, from which rows are quickest to gather."""
         values = self.values
         if (
-            isinstance(values, Tensor)
+            type(self) is Column
+            and isinstance(values, Tensor)
             and (values.dtype, values.device) == (self.dtype, device)
             and values.is_contiguous()
         ):
@@ -99,6 +104,56 @@ class Column:
             )
 
 
+class DerivedColumn(Column):
+    """Rows that are worked out from those of other columns as they are read, so that they are never all held."""
+
+    def __init__(
+        self, parts: list[Column], derive: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        self.parts, self.derive, self.values, self.shape, self.dtype = parts, derive, parts[0].values, shape, dtype
+        self.row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
+
+    def stored(self) -> list[Any]:
+        return [array for part in self.parts for array in part.stored()]
+
+    def take(self, rows: Rows, *, copy: bool = True) -> Tensor:
+        return self.derive(*(part.take(rows, copy=False) for part in self.parts)).to(self.dtype).contiguous()
+
+    def check_finite(self, name: str, feature_names: list[str] | None, rows: Tensor | None = None) -> None:
+        if not (isinstance(self.parts[0], SparseColumn) and self.parts[0].is_finite()):
+            super().check_finite(name, feature_names, rows)
+
+
+class SparseColumn(Column):
+    """One of SciPy's matrices in CSR format, whose rows become dense only as they are read."""
+
+    def stored(self) -> list[Any]:
+        return [self.values.data, self.values.indices, self.values.indptr]
+
+    def take(self, rows: Rows, *, copy: bool = True) -> Tensor:
+        piece = self.values[rows if isinstance(rows, slice) else rows.cpu().numpy()]
+        piece = piece.astype(np.float32) if self.dtype is torch.float32 else piece
+        return torch.from_numpy(piece.toarray()).to(self.dtype)
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values.data).all())
+
+    def check_whole_numbers(self, name: str, feature_names: list[str] | None) -> None:
+        """A sparse matrix holds no ids."""
+
+    def check_finite(self, name: str, feature_names: list[str] | None, rows: Tensor | None = None) -> None:
+        if not self.is_finite():
+            super().check_finite(name, feature_names, rows)
+
+
+def column_of(values: Any, dtype: torch.dtype) -> Column:
+    return (SparseColumn if is_sparse(values) else Column)(values, dtype)
+
+
+def is_sparse(values: object) -> bool:
+    return hasattr(type(values), "tocsr")
+
+
 def pieces(length: int, row_bytes: int, rows: Tensor | None = None) -> Iterable[Rows]:
     """The given `rows`, or else all of an array of `length`, in pieces of a bounded size."""
     size = max(1, SCAN_BYTES // row_bytes)
@@ -111,7 +166,7 @@ def is_trainable(tensor: Tensor) -> bool:
 
 
 def numbers_of(name: str, raw: Any, order: list[int] | None = None) -> Any:
-    """`raw` as a tensor or a numeric NumPy array, sharing its memory where possible. `order` is a frame's columns'."""
+    """`raw` as a tensor, or a NumPy or SciPy array, in its own memory if possible. `order` is a frame's columns'."""
     values: Any
     if isinstance(raw, Tensor):
         values = raw if is_trainable(raw) else raw.detach()
@@ -120,8 +175,8 @@ def numbers_of(name: str, raw: Any, order: list[int] | None = None) -> Any:
         if len(arrays) > 1:
             arrays = [np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)]
         values = arrays[0]
-    elif hasattr(raw, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or a Dataset of its rows.")
+    elif is_sparse(raw):
+        return raw.tocsr()
     elif isinstance(raw, np.ma.MaskedArray):
         values = np.ma.filled(raw.astype(float), np.nan) if np.ma.is_masked(raw) else raw.data
     else:
@@ -150,14 +205,15 @@ def _numeric(name: str, values: Any) -> Any:
             pass
     sample = next((item for item in values.flat if isinstance(item, str)), next(iter(values.flat), None))
     raise TypeError(
-        f"{name} must hold numbers, but holds values such as {str(sample)!r:.60}. Encode labels with "
-        "numpy.unique(y, return_inverse=True)[1], and features with pandas.get_dummies(X)."
+        f"{name} must hold numbers, but holds values such as {str(sample)!r:.60}. For text among the inputs, use "
+        "Model(net, preprocess=True). Text labels need a loss for classes, and those of a Dataset or a loader "
+        "must be named first: model.classes = [...]."
     )
 
 
 def _as_tensor_if_free(values: Any) -> Any:
     """torch gathers rows on several threads, but cannot wrap every NumPy array."""
-    if isinstance(values, Tensor):
+    if not isinstance(values, np.ndarray):
         return values
     flags = values.flags
     is_plain = flags.writeable and flags.c_contiguous and min(values.strides) >= 0 and values.dtype.isnative

@@ -1,0 +1,120 @@
+"""A raw table as numbers: standardized amounts, flags for their gaps, and one-hot categories."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fitkit._utils.names import abridged
+from fitkit.data.columns import Column, DerivedColumn
+from fitkit.data.preprocessing.column_roles import Role, role_of
+from fitkit.data.preprocessing.fields import Field, fields_of, is_records
+from fitkit.data.preprocessing.scaling import filled, scale_of
+
+MOST_CATEGORIES = 100
+FEWEST_ROWS = 2  # of a category that gets a feature of its own
+
+
+@dataclass
+class TableEncoder:
+    """What the training rows showed about each column.
+
+    Attributes:
+        columns: The names of all columns, in their first order, the dropped ones included.
+        numbers: The mean and the scale of each column of numbers.
+        flagged: Those of them that had gaps.
+        categories: The values that have a feature each, where `None` is a gap. All others share one more.
+    """
+
+    declared: Mapping[str, Role]
+    columns: list[str] = field(default_factory=list)
+    numbers: dict[str, tuple[float, float]] = field(default_factory=dict)
+    flagged: list[str] = field(default_factory=list)
+    categories: dict[str, list[str | None]] = field(default_factory=dict)
+
+    @property
+    def feature_names(self) -> list[str]:
+        names = [*self.numbers, *(f"{name} is missing" for name in self.flagged)]
+        for name, values in self.categories.items():
+            names += [f"{name} is missing" if value is None else f"{name}={value}" for value in values]
+            names.append(f"{name} is rare or new")
+        return names
+
+    def observe(self, name: str, raw: Any, rows: Tensor | None) -> None:
+        if self.columns:
+            raise TypeError(f"preprocess needs a table whole, but {name} comes in batches. Pass it as in fit((X, y)).")
+        fields, chosen = fields_of(name, raw), slice(None) if rows is None else rows.numpy()
+        self.columns = list(fields)
+        for key in self.columns:
+            column = fields.pop(key)  # which frees what it has cached
+            role = self.declared.get(key) or role_of(key, column)
+            if role == "number":
+                values = _finite(column)[chosen]
+                present = values[~np.isnan(values)]
+                mean, spread = (present.mean(), present.std()) if len(present) else (0.0, 0.0)
+                self.numbers[key] = float(mean), float(scale_of(mean, spread))
+                self.flagged += [key] * (len(present) < len(values))
+            elif role == "category":
+                codes, keys = column.categories()
+                self.categories[key] = _commonest(keys, np.bincount(codes[chosen], minlength=len(keys)))
+        if not (self.numbers or self.categories):
+            raise ValueError(f"{name} has no columns to train on.")
+
+    def encode(self, name: str, raw: Any, dtype: torch.dtype) -> Column:
+        """Categories are kept as codes, and become one-hot only as rows are read."""
+        fields = self._fields(name, raw)
+        rows, width = len(next(iter(fields.values()))), len(self.feature_names)
+        numbers = np.empty((rows, len(self.numbers)), np.float64 if dtype is torch.float64 else np.float32)
+        for place, (key, (mean, scale)) in enumerate(self.numbers.items()):
+            numbers[:, place] = (_finite(fields.pop(key)) - mean) / scale
+        hot = np.empty((rows, len(self.categories)), np.int16 if width < 2**15 else np.int32)
+        first = len(self.numbers) + len(self.flagged)
+        for place, (key, values) in enumerate(self.categories.items()):
+            codes, keys = fields.pop(key).categories()
+            known = {value: number for number, value in enumerate(values)}
+            hot[:, place] = np.array([first + known.get(each, len(values)) for each in keys], hot.dtype)[codes]
+            first += len(values) + 1
+        flagged = [place for place, key in enumerate(self.numbers) if key in self.flagged]
+        parts = [Column(torch.from_numpy(numbers), dtype), Column(torch.from_numpy(hot), torch.int64)]
+        return DerivedColumn(parts, partial(_expanded, flagged, width), (rows, width), dtype)
+
+    def _fields(self, name: str, raw: Any) -> dict[str, Field]:
+        """Further columns, such as an id or the target, do no harm."""
+        fields = fields_of(name, raw, self.columns)
+        missing = [key for key in (*self.numbers, *self.categories) if key not in fields]
+        unexpected = [key for key in fields if key not in self.columns]
+        if missing and (unexpected or not is_records(raw)):  # a record may leave out a gap, but may be misspelt too
+            raise ValueError(
+                f"{name} must have the columns that the model was fitted on. Missing: {abridged(missing)}. "
+                f"Unexpected: {abridged(unexpected) or 'none'}. Give None for a value that is not known."
+            )
+        return fields | {key: Field(key, [None] * len(raw)) for key in missing}
+
+
+def _finite(column: Field) -> NDArray[np.float64]:
+    values = column.numbers()
+    if len(rows := np.flatnonzero(np.isinf(values))):
+        raise ValueError(
+            f"{column.title} must be finite, but has {values[rows[0]]} at row {rows[0]} (counting from 0). "
+            "Replace such values, or make them gaps."
+        )
+    return values
+
+
+def _commonest(keys: list[str | None], counts: NDArray[np.intp]) -> list[str | None]:
+    """In an order that does not depend on that of the rows."""
+    ranked = sorted(zip((-counts).tolist(), keys, strict=True), key=lambda pair: (pair[0], pair[1] or ""))
+    kept = [key for negative, key in ranked[:MOST_CATEGORIES] if -negative >= FEWEST_ROWS]
+    return sorted(kept, key=lambda key: (key is None, key))
+
+
+def _expanded(flagged: list[int], width: int, numbers: Tensor, hot: Tensor) -> Tensor:
+    features = filled(numbers, flagged)
+    if features.shape[1] == width:
+        return features
+    return torch.nn.functional.pad(features, (0, width - features.shape[1])).scatter_(1, hot, 1)
