@@ -156,6 +156,6 @@ def as_batch(parts: Any) -> Batch:
         )
     # `zip(*samples)` gives the labels as a tuple, which would otherwise mean several targets.
     x, y, _ = batch = Batch(*parts)
-    if type(y) is tuple and y and isinstance(y[0], Number):
+    if type(y) is tuple and y and isinstance(y[0], Number | str):
         return Batch(list(x) if type(x) is tuple and len(x) == len(y) else x, list(y))
     return batch
