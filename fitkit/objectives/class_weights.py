@@ -10,14 +10,17 @@ from torch import Tensor
 
 from fitkit._utils.checks import number, whole_number
 from fitkit._utils.modes import Modes
+from fitkit._utils.names import abridged
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import Batch, target_of
 from fitkit.data.fit_data import FitData
+from fitkit.data.preprocessing.labels import LabelEncoder
+from fitkit.objectives.heads import SOLE_OUTPUT
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import OutputSpec
 from fitkit.objectives.weights import spread
 
-ClassWeightSpec: TypeAlias = Mapping[int, float] | Literal["balanced"]
+ClassWeightSpec: TypeAlias = Mapping[int, float] | Mapping[str, float] | Literal["balanced"]
 
 
 class ClassWeights:
@@ -38,6 +41,10 @@ class ClassWeights:
                 spec = self._balanced(data)
         if not isinstance(spec, Mapping) or not spec:
             raise ValueError(f"class_weight must be 'balanced' or a mapping such as {{1: 5.0}}, got {spec!r}.")
+        if isinstance(encoder := objective.heads.encoders.get(SOLE_OUTPUT), LabelEncoder):
+            if unknown := [label for label in spec if isinstance(label, str) and label not in encoder.classes]:
+                raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {abridged(encoder.classes)}.")
+            spec = {encoder.classes.index(k) if isinstance(k, str) else k: weight for k, weight in spec.items()}
         self.weights = {
             whole_number("A class in class_weight", label, least=0): number("A class weight", weight)
             for label, weight in spec.items()

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias, TypeVar
 from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
-from fitkit._utils.layers import last_width
+from fitkit._utils.layers import has_bounded_output, last_width
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.batch import outline, parts_of
+from fitkit.data.preprocessing.labels import LabelEncoder
+from fitkit.data.preprocessing.preprocessor import Encoder, TargetUse
 from fitkit.objectives import hugging_face
 from fitkit.objectives.forward import Caller
 from fitkit.objectives.function_losses import as_loss
@@ -32,6 +34,7 @@ class Heads:
         by_name: The heads so far.
         sole: The head of the whole output, unless each part was given a loss of its own.
         caller: Calls the module.
+        encoders: How the targets of some outputs were turned into numbers.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Heads:
         self.caller = Caller(module, _of_output(ignore_index, SOLE_OUTPUT))
         self._is_augmented = is_augmented
         self._earlier: StateDict = {}
+        self.encoders: dict[str, Encoder] = {}
         self.by_name: dict[str, Head] = {}
         for name, each in given.items():
             if each is not None or not is_per_output:
@@ -142,6 +146,31 @@ class Heads:
                 "Give each of those outputs its targets, under the same name or in the same order."
             )
         return parts
+
+    def target_uses(self, names: Any) -> dict[str, TargetUse]:
+        """What the losses say about each array of targets. `names` is the targets with a name in each array's place."""
+        parts = self.targets(names) if self.are_several(names) else {SOLE_OUTPUT: names}
+        uses = {}
+        for name in {part for part in parts.values() if isinstance(part, str)}:
+            outputs = [output for output, part in parts.items() if part == name]
+            heads = [self[output] for output in outputs]
+            can_scale = all(head.loss.works_in_any_units for head in heads) and not has_bounded_output(
+                self.caller.module
+            )
+            are_values = any(head.loss.kind == "values" for head in heads)
+            uses[name] = TargetUse(outputs, are_values, can_scale, heads[0].declared.ignore_index)
+        return uses
+
+    def check_classes(self) -> None:
+        """Once a batch has shown their width, outputs must have a column for each text label, to be named by it."""
+        for name, encoder in self.encoders.items():
+            spec = self.by_name[name].spec if name in self.by_name else OutputSpec()
+            if isinstance(encoder, LabelEncoder) and spec.ndim and len(encoder.classes) != (spec.class_count or 2):
+                raise ValueError(
+                    f"The labels have {len(encoder.classes)} classes, {abridged(encoder.classes)}, but the module's "
+                    f"outputs tell {spec.class_count or 2} apart. Give it one output for each class, or name all "
+                    "classes before the fit: model.classes = [...]."
+                )
 
     def outputs(self, output: Any, names: Sequence[str]) -> dict[str, Any]:
         """The outputs of these names, among all that the module returned."""

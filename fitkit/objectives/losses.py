@@ -69,6 +69,11 @@ class Loss:
         return False
 
     @property
+    def works_in_any_units(self) -> bool:
+        """Whether it is a loss of the difference between an output and its target."""
+        return isinstance(self.function, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss)
+
+    @property
     def counts_each_target(self) -> bool:
         """Whether, if none is ignored or weighted, each target counts as one."""
         return self._has_no_class_weights
@@ -139,26 +144,28 @@ class TorchLoss(Loss):
                 f"{outline(output)} for targets of {outline(batch.y)}. Give each output its loss, or None, as in "
                 "loss=['cross_entropy', None], or pass your own function of (output, target)."
             )
-        output, target = spec.align(output, batch.y)
-        is_labels = self.kind == "classes" and not target.is_floating_point()
-        if not is_labels and output.dtype != target.dtype:
-            dtype = torch.promote_types(torch.promote_types(output.dtype, target.dtype), torch.float32)
-            output, target = output.to(dtype), target.to(dtype)
+        output, target, is_labels = self._aligned(spec, output, batch.y)
         smoothing = self.smoothing if training else 0.0
         if batch.weight is None and self.reduction != "none" and (is_labels or not masks):
             return self._apply(spec, output, target, self.reduction, smoothing), None
-        kept = spec.kept(target) if masks or is_labels else None
-        if kept is not None and not is_labels:  # an ignored target need not be one that the loss can take
-            target = target * (kept.unsqueeze(1) if self.kind == "classes" else kept)
-        values = self._apply(spec, output, target, "none", smoothing)
-        if kept is not None and not leads(kept, values):
-            raise ValueError(f"{self.name} cannot ignore single labels. Use loss='bce_with_logits'.")
-        mass = mass_of(values, kept, spec.canonical_weight(batch.weight))
+        values, mass = self._of_items(spec, output, target, batch.weight, smoothing, masks)
         total = (values if mass is None else values * mass).sum()
         if self.reduction == "sum":
             return total, None
         count = self._divisor(values if mass is None else mass, mass, target if is_labels else None, batch.weight)
         return ratio(total, count) if isinstance(count, Tensor) else total / count, None
+
+    def by_row(self, spec: OutputSpec, output: Tensor, batch: Batch, masks: bool) -> Tensor:
+        """The summed loss of each row, stacked on what each row adds to the divisor of the mean."""
+        output, target, is_labels = self._aligned(spec, output, batch.y)
+        values, mass = self._of_items(spec, output, target, batch.weight, 0.0, masks)
+        mass = torch.ones_like(values) if mass is None else mass
+        totals, rows = values * mass, len(values)
+        if self.reduction in ("sum", "batchmean"):
+            mass = values.new_ones(rows) if batch.weight is None else batch.weight
+        elif is_labels and self.reduction == "mean" and self.function.weight is not None:
+            mass = mass * weights_of(self.function.weight, target)
+        return torch.stack([each.reshape(rows, -1).to(totals.dtype).sum(dim=1) for each in (totals, mass)])
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
         _, target, weight = batch
@@ -169,6 +176,28 @@ class TorchLoss(Loss):
         items = target[:, 0] if self.kind == "classes" and not is_labels else target
         mass = mass_of(items, spec.kept(target) if masks else None, spec.canonical_weight(weight))
         return self._divisor(items, mass, target if is_labels else None, weight)
+
+    def _aligned(self, spec: OutputSpec, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, bool]:
+        """The pair as the loss takes it, and whether the targets are class labels."""
+        output, target = spec.align(output, target)
+        is_labels = self.kind == "classes" and not target.is_floating_point()
+        if not is_labels and output.dtype != target.dtype:
+            dtype = torch.promote_types(torch.promote_types(output.dtype, target.dtype), torch.float32)
+            output, target = output.to(dtype), target.to(dtype)
+        return output, target, is_labels
+
+    def _of_items(
+        self, spec: OutputSpec, output: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, masks: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss of each item, and what each weighs."""
+        is_labels = self.kind == "classes" and not target.is_floating_point()
+        kept = spec.kept(target) if masks or is_labels else None
+        if kept is not None and not is_labels:  # an ignored target need not be one that the loss can take
+            target = target * (kept.unsqueeze(1) if self.kind == "classes" else kept)
+        values = self._apply(spec, output, target, "none", smoothing)
+        if kept is not None and not leads(kept, values):
+            raise ValueError(f"{self.name} cannot ignore single labels. Use loss='bce_with_logits'.")
+        return values, mass_of(values, kept, spec.canonical_weight(weight))
 
     def _divisor(self, items: Tensor, mass: Tensor | None, labels: Tensor | None, weight: Tensor | None) -> Count:
         if self.reduction == "batchmean":

@@ -12,6 +12,7 @@ from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict, Stateful
 from fitkit.data.batch import map_tensors, outline, parts_of
 from fitkit.data.dist import DistContext
+from fitkit.data.preprocessing.scaling import Scaler
 from fitkit.objectives.head import Head
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
 from fitkit.objectives.joining import Pair
@@ -40,10 +41,11 @@ class Meter:
 
     Attributes:
         has_own_targets: Whether `compute_loss` makes the targets, which then go with its output as they are.
+        encoders: Those by which outputs and targets go back to the user's units.
     """
 
     def __init__(self, metrics: Metrics, heads: Heads, device: torch.device) -> None:
-        self.metrics, self.heads = metrics, heads
+        self.metrics, self.heads, self.encoders = metrics, heads, heads.encoders
         self._leaves_device = device.type == "mps"  # sums over many rows need float64, which Apple's GPUs lack
         self.device = torch.device("cpu") if self._leaves_device else device
         self.has_own_targets = False
@@ -95,6 +97,8 @@ class Meter:
             for key in self.metrics.outputs_of(name, scored):
                 pair = (output, target) if key == SOLE_OUTPUT else _part(key, output, targets or target)
                 self._head(key).settle(*pair)
+                if isinstance(scaler := self.encoders.get(key), Scaler):
+                    pair = scaler.restore(pair[0]), scaler.restore(pair[1], are_targets=True)
                 self._tracker(name, key).update(*pair)
 
     def _head(self, key: str) -> Head:

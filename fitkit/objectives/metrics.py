@@ -106,6 +106,12 @@ def direction_of(name: str, metrics: Mapping[str, Metric]) -> str | None:
     return "min" if "loss" in (name, whole) else None
 
 
+def is_share(name: str, metrics: Mapping[str, Metric]) -> bool:
+    """Whether a logged name is that of a named metric which runs from 0 to 1."""
+    metric = metrics.get(name, metrics.get(name.rpartition("/")[0]))
+    return isinstance(metric, str) and NAMED[metric].needs_classes and NAMED[metric].direction == "max"
+
+
 def _with_names(metrics: Any) -> list[tuple[str, object]]:
     if isinstance(metrics, Mapping) or is_collection(metrics):
         return list(metrics.items())

@@ -82,9 +82,11 @@ class Objective:
         is_everywhere = len(found) == len(flags) and len({each.shape for each in found}) == 1
         return torch.stack(found).all(dim=0) if is_everywhere else None
 
-    def compute(self, batch: Batch) -> Result:
-        """The loss of one batch, and its output if a metric needs it."""
-        return self.result_of(self.custom_loss, batch) if self.custom_loss else self._for_metrics(self.score(batch))
+    def compute(self, batch: Batch, with_output: bool = False) -> Result:
+        """The loss of one batch, and its output if that is asked for or a metric needs it."""
+        if self.custom_loss:
+            return self.result_of(self.custom_loss, batch)
+        return self.score(batch) if with_output else self._for_metrics(self.score(batch))
 
     def result_of(self, function: Callable[[Batch], LossResult], batch: Batch) -> Result:
         """What the user's `compute_loss` or `train_step` returns for a batch, in the standard form."""
@@ -109,10 +111,12 @@ class Objective:
 
     def score(self, batch: Batch) -> Result:
         """Call the module, and score what it returns by the declared losses."""
-        sole, target = self.heads.sole, target_of(batch)
-        if sole and sole.loss.function is None:
+        if (sole := self.heads.sole) and sole.loss.function is None:
             return self._own_loss(sole, batch)
-        output = self._output(batch) if self._has_checked_module else self._first_output(batch)
+        return self.score_output(self._output(batch) if self._has_checked_module else self._first_output(batch), batch)
+
+    def score_output(self, output: Any, batch: Batch) -> Result:
+        sole, target = self.heads.sole, target_of(batch)
         try:
             if sole and not self.heads.are_several(target):
                 scored = batch if target is batch.y else Batch(batch.x, target, batch.weight)
@@ -125,6 +129,25 @@ class Objective:
             if target is None:
                 raise ValueError(NO_TARGETS) from error
             raise
+
+    def by_head(self, output: Any, target: Any) -> list[tuple[Head, Any, Any]]:
+        """Each head that has a loss, with its output and its targets."""
+        if self.heads.sole and not self.heads.are_several(target):
+            return [(self.heads.sole, output, target)]
+        targets = self.heads.targets(target)
+        outputs = self.heads.outputs(output, list(targets))
+        return [(self.heads[name], outputs[name], part) for name, part in targets.items()]
+
+    def by_row(self, output: Any, batch: Batch) -> Tensor | None:
+        """Summed losses and their counts, in the shape (2, rows, heads). Only torch's losses can be taken apart."""
+        if not self.is_torch:
+            return None
+        shares = []
+        for head, part, target in self.by_head(output, target_of(batch)):
+            assert isinstance(head.loss, TorchLoss)
+            shares.append(head.loss.by_row(head.spec, part, Batch(None, target, batch.weight), head.has_ignored))
+            shares[-1][0] *= head.declared.weight
+        return torch.stack(shares, dim=2) if {each.shape[1] for each in shares} == {count_rows(batch)} else None
 
     def check_can_score(self) -> None:
         if self.custom_loss is None and type(self.module).forward is nn.Module.forward:

@@ -156,6 +156,14 @@ class OutputSpec:
             return output.sigmoid() if self.is_binary(output) else output.softmax(axis)
         return output.exp() if self.outputs == "log_probs" else output
 
+    def outputs_for(self, probabilities: Tensor, is_binary: bool) -> Tensor:
+        """Outputs that stand for these probabilities."""
+        if self._known_outputs() == "probs":
+            return probabilities
+        limits = torch.finfo(probabilities.dtype)
+        inside = probabilities.clamp(limits.tiny, 1 - limits.eps)
+        return inside.logit() if is_binary and self.outputs == "logits" else inside.log()
+
     def log_probabilities(self, scores: Tensor) -> Tensor:
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         if self._known_outputs() == "logits":
