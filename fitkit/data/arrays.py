@@ -6,7 +6,7 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
-from fitkit.data.batch import Batch
+from fitkit.data.batch import Batch, leaves, map_leaves
 from fitkit.data.columns import Rows
 from fitkit.data.dist import SINGLE_PROCESS, DistContext
 from fitkit.data.fingerprint import of_array
@@ -72,6 +72,12 @@ class ArraySource(Source):
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.table.shapes()
+
+    def sample(self, most_bytes: int, with_inputs: bool = True) -> Batch | None:
+        layout = self.table.layout if with_inputs else self.table.layout._replace(x=None)
+        row_bytes = sum(column.row_bytes for column in leaves(layout))
+        rows = self.rows_at(torch.arange(0, self.rows, min(self.rows, 1 + self.rows * row_bytes // most_bytes)))
+        return map_leaves(lambda column: column.take(rows).detach(), layout)  # type: ignore[no-any-return]
 
     def readable_rows(self) -> Tensor | None:
         """The table's rows that a pass can give, or `None` for all."""

@@ -1,7 +1,8 @@
 """The training and validation data of one fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -11,23 +12,29 @@ from torch.utils.data import DataLoader, Subset
 
 from fitkit._utils import private
 from fitkit._utils.names import abridged
+from fitkit._utils.rng import RNGState
 from fitkit._utils.types import StateDict
+from fitkit.data.batch import as_batch
 from fitkit.data.dist import DistContext
 from fitkit.data.fingerprint import Fingerprint, differing_parts
 from fitkit.data.forms import (
     Batching,
     Data,
     array_source,
+    batches_of,
     is_arrays,
     loader_source,
     open_source,
     open_table,
     row_loader,
 )
+from fitkit.data.loaders import length_of
 from fitkit.data.rows import holds_rows
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
 from fitkit.data.split import CHANGED_SINCE_VERSION_1, Splitter
+
+STREAM_BATCHES = 1000  # of a stream that may never end, from which preprocessing is learnt
 
 
 class Holdout:
@@ -79,6 +86,13 @@ class FitData:
     def fingerprints(self) -> dict[str, Fingerprint]:
         return {"training": self.train.fingerprint()} | ({"validation": self.val.fingerprint()} if self.val else {})
 
+    def adopt_preprocessing(self, state: StateDict) -> None:
+        """Read the data as a checkpoint's weights have learnt to, whatever its own statistics are."""
+        if state["encoders"] or self.schema.preprocessor.encoders:
+            self.schema.preprocessor.load_state_dict(state)
+            for table in self.schema.encoded_tables:
+                table.open()
+
     def has_val_rows(self, rows: int | None) -> bool:
         """Whether a checkpoint's count of validation rows fits. Version 1 left out those that a loader dropped."""
         present, size = (self.val.rows, self.val.batch_size) if self.val else (None, None)
@@ -117,9 +131,11 @@ def open_fit_data(
     val_source: Source | None
     if isinstance(val, Number | float):
         holdout = Holdout(Splitter(train, val), are_classes)
+        learn_preprocessing(train, holdout.rows[0], schema, batching)
         train_source, val_source = map(wrap, _parts(train, holdout, schema, (for_training, in_order)))
     else:
         holdout = Holdout(None, are_classes)
+        learn_preprocessing(train, None, schema, batching)
         train_source = wrap(open_source(train, schema, for_training))
         val_source = None if val is None else open_like_val(val)
         if val_source:
@@ -128,6 +144,20 @@ def open_fit_data(
     if batching.dist.size > 1:
         _check_same_everywhere(data)
     return data
+
+
+def learn_preprocessing(train: Any, rows: Tensor | None, schema: InputSchema, batching: Batching) -> None:
+    """From these `rows` of the training data, or from all. Batches take a pass of their own."""
+    preprocessor = schema.preprocessor
+    if is_arrays(train) and not batching.collate_fn:
+        preprocessor.learn([schema.with_named_targets(as_batch(train))], rows, schema.module, schema.target_uses)
+    elif preprocessor.is_waiting:
+        if isinstance(train, Iterator):
+            raise TypeError("preprocess reads the training data once before the fit, which would use up a generator.")
+        batches = batches_of(train if rows is None else Subset(train, rows.tolist()), schema, batching)
+        limit = STREAM_BATCHES if length_of(batches) is None else None
+        with RNGState(schema.device, getattr(batches, "generator", None)).seeded(0):
+            preprocessor.learn(map(schema.raw_batch, islice(batches, limit)), None, schema.module, schema.target_uses)
 
 
 def _check_same_everywhere(data: FitData) -> None:

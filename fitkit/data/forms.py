@@ -80,6 +80,11 @@ def is_arrays(data: object) -> bool:
 def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
     if is_arrays(data) and not (batching.collate_fn and isinstance(data, list)):
         return array_source(open_table(data, schema, batching), batching)
+    return loader_source(batches_of(data, schema, batching), schema, batching)
+
+
+def batches_of(data: Data, schema: InputSchema, batching: Batching) -> Iterable[Any]:
+    """A loader, or another iterable of batches, for data that is not arrays."""
     if hasattr(type(data), "num_nodes") and not isinstance(data, Dataset):  # one graph iterates over its attributes
         data = [data]
     if holds_rows(data) or (batching.collate_fn and isinstance(data, list)):
@@ -95,7 +100,7 @@ def open_source(data: Data, schema: InputSchema, batching: Batching) -> Source:
         raise TypeError(
             f"Data must be arrays such as (X, y), a Dataset, a DataLoader or an iterable of batches; got {data!r:.80}."
         )
-    return loader_source(data, schema, batching)
+    return data
 
 
 def loader_source(batches: Iterable[Any], schema: InputSchema, batching: Batching) -> LoaderSource:

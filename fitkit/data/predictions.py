@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fitkit.data.batch import Batch, Inputs, count_rows, leaves, map_tensors, target_of, with_leaves
 from fitkit.data.forms import Data, is_arrays
+from fitkit.data.preprocessing.fields import is_records
 
 # An array for a module with one output. For any other, the same tuple or dict of arrays as the module returns.
 Predictions: TypeAlias = Any
@@ -35,15 +36,19 @@ def check_keeps_order(data: object) -> None:
         )
 
 
-def as_inputs(x: Data, has_collate_fn: bool) -> Data:
+def as_inputs(x: Data, has_collate_fn: bool, takes_table: bool) -> Data:
     """The argument of `predict` as data without targets. A list of feature vectors is a list of rows."""
     if has_collate_fn:
         return x
-    if type(x) in (Tensor, np.ndarray):
+    if type(x) in (Tensor, np.ndarray) or (takes_table and (is_records(x) or _is_list_of_rows(x))):
         return Batch(x)
     first = x[0] if isinstance(x, list) and x else None
     is_vector = isinstance(first, Tensor | np.ndarray) and first.ndim == 1 and "float" in str(first.dtype)
     return Batch(x.x if isinstance(x, Batch) else x) if is_vector or is_arrays(x) else x
+
+
+def _is_list_of_rows(x: object) -> bool:
+    return isinstance(x, list) and bool(x) and isinstance(x[0], list | tuple)
 
 
 def like_inputs(outputs: Predictions, inputs: Data) -> Predictions:

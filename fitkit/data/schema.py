@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fitkit._utils.layers import first_width
+from fitkit._utils.layers import first_width, has_embedding
 from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, outline, target_of
-from fitkit.data.columns import SMALL_BYTES, Column, numbers_of
+from fitkit.data.columns import SMALL_BYTES, Column, column_of, is_sparse, numbers_of
 from fitkit.data.frames import column_names, columns_of, index_of, is_frame, order_of
+from fitkit.data.preprocessing.preprocessor import Preprocessor, TargetUses
+from fitkit.data.preprocessing.tables import TableEncoder
 
 NO_TARGETS = (
     "The loss needs targets, but the data has inputs only. Pair them in one tuple: "
@@ -36,14 +39,16 @@ class InputSchema:
     validate_targets: Callable[[Any], Tensor | None] | None = None
     prepare: Callable[[Any], object] | None = None  # turns what a loader yields into a batch
     output_names: Collection[str] = ()  # of the outputs that have a loss of their own
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    target_uses: TargetUses = lambda names: {}
 
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
         self.dtype = next(floats, torch.get_default_dtype())
         self.target_dtype = torch.promote_types(self.dtype, torch.float32)  # bfloat16 cannot tell 2019 from 2016
         self._fitted_names = dict(self.feature_names)
-        embeddings = (nn.Embedding, nn.EmbeddingBag)
-        self.keeps_integers = any(isinstance(layer, embeddings) for layer in self.module.modules())
+        self.keeps_integers = has_embedding(self.module)
+        self.encoded_tables: WeakSet[Any] = WeakSet()  # which must be opened again if the preprocessor changes
 
     def with_named_targets(self, data: Batch) -> Batch:
         """A frame of targets whose columns are named after the outputs serves as a dict."""
@@ -58,20 +63,24 @@ class InputSchema:
         check_rows_pair_up({name: raw[name] if is_frame(raw[name]) else columns[name] for name in raw})
         if self.check_finite:
             for name, column in columns.items():
-                column.check_finite(name, self.feature_names.get(name) if is_frame(raw[name]) else None, rows)
+                if not isinstance(self.preprocessor.encoders.get(name), TableEncoder):  # that has checked its own
+                    column.check_finite(name, self.feature_names.get(name) if is_frame(raw[name]) else None, rows)
         # A frame is stored column by column, from which rows are slow to gather.
-        frames = [
-            name for name in raw if is_frame(raw[name]) and len(columns[name]) * columns[name].row_bytes <= SMALL_BYTES
-        ]
-        return columns | {name: columns[name].converted(torch.device("cpu")) for name in frames}
+        slow = [name for name in raw if is_frame(raw[name]) or type(columns[name]) is not Column]
+        small = [name for name in slow if len(columns[name]) * columns[name].row_bytes <= SMALL_BYTES]
+        return columns | {name: columns[name].converted(torch.device("cpu")) for name in small}
 
-    def batch(self, raw: Any, *, copy: bool) -> Batch:
-        """One batch of a loader or a list, converted."""
+    def raw_batch(self, raw: Any) -> Batch:
+        """One batch of a loader or a list, with its parts as they came."""
         if self.prepare and (raw := self.prepare(raw)) is None:
             raise TypeError("prepare must return (x, y), a bare x or a Batch, but it returned None.")
         x, y, weight = self.with_named_targets(as_batch(tuple(raw) if isinstance(raw, list) else raw))
         y = _as_tuple_if_collated(y, None)
-        x = _as_tuple_if_collated(x, y)
+        return Batch(_as_tuple_if_collated(x, y), y, weight)
+
+    def batch(self, raw: Any, *, copy: bool) -> Batch:
+        """The same, converted."""
+        x, y, weight = self.raw_batch(raw)
         batch = Batch(self._part("x", x, copy), self._part("y", y, copy), self._part("weight", weight, copy))
         if batch.weight is not None and batch.weight.shape[1:] == (1,):
             batch = batch._replace(weight=batch.weight[:, 0])
@@ -114,6 +123,8 @@ class InputSchema:
             raise ValueError(NO_TARGETS + hint * isinstance(batch.x, Mapping))
 
     def _part(self, name: str, part: Any, copy: bool) -> Any:
+        if self.preprocessor.encoders.get(name) or (name == "x" and self.preprocessor.is_waiting):
+            return self.column(name, part).take(slice(None))
         if isinstance(part, Tensor):
             dtype = self._dtype(name, part)
             if dtype is not part.dtype and part.ndim:
@@ -123,13 +134,16 @@ class InputSchema:
             return {key: self._part(f"{name}[{key!r}]", item, copy) for key, item in part.items()}
         if type(part) is tuple:
             return tuple(self._part(f"{name}[{index}]", item, copy) for index, item in enumerate(part))
-        if isinstance(part, np.ndarray) or is_frame(part) or is_nested_numbers(part):
+        if isinstance(part, np.ndarray) or is_frame(part) or is_sparse(part) or is_nested_numbers(part):
             return self.column(name, part).take(slice(None))
         if name in ("y", "x['labels']") and isinstance(part, list) and part and isinstance(part[0], str):
             numbers_of(name, part)
         return part
 
     def column(self, name: str, raw: Any) -> Column:
+        dtype = self.dtype if name[0] == "x" else self.target_dtype
+        if (encoded := self.preprocessor.column(name, raw, self.module, dtype)) is not None:
+            return encoded
         # The name of a lone target column says nothing about order.
         names, order = column_names(raw), None
         if names is not None and (name.startswith("x") or len(names) > 1):
@@ -144,7 +158,7 @@ class InputSchema:
                     "A single sample needs an axis for its row: x[None]."
                 )
             values = values[:, None]
-        column = Column(values, self._dtype(name, values))
+        column = column_of(values, self._dtype(name, values))
         self._check_ids(name, column, names)
         return column
 
@@ -178,7 +192,7 @@ class InputSchema:
 
 def check_rows_pair_up(arrays: dict[str, Any]) -> int:
     """The number of rows, which every array must share, as must the indexes of pandas objects."""
-    lengths = {name: len(array) for name, array in arrays.items()}
+    lengths = {name: array.shape[0] if is_sparse(array) else len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ValueError(

@@ -71,6 +71,10 @@ class Source(ABC):
         """The shape of one row of each array, where that is known without reading."""
         return None
 
+    def sample(self, most_bytes: int, with_inputs: bool = True) -> Batch | None:
+        """Evenly spaced rows, where those can be had without running the user's code."""
+        return None
+
     def batches(self, limit: int | None = None) -> Iterator[Batch]:
         """The batches that count, of one pass or of its first `limit`."""
         return (batch for batch, is_counted in islice(self.read(), limit) if is_counted)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,13 +15,14 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from fitkit._utils.checks import number, one_of, whole_number
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import as_batch, leaves, map_leaves, named_leaves, target_of
+from fitkit.data.columns import is_sparse
 from fitkit.data.forms import ArrayLike, Data, is_arrays
 from fitkit.data.frames import is_frame, take_rows, wrapped
 from fitkit.data.leaks import check_no_overlap, check_not_timed, times_of
 from fitkit.data.loaders import length_of
 from fitkit.data.rows import holds_rows, is_hugging_face
 from fitkit.data.schema import check_rows_pair_up
-from fitkit.data.strata import Rows, classes_of, stratified, whole_groups
+from fitkit.data.strata import Rows, classes_of, group_folds, stratified, stratified_folds, whole_groups
 
 Splittable = TypeVar("Splittable", bound=Data)
 By: TypeAlias = Literal["random", "tail"]
@@ -69,6 +71,7 @@ class Splitter:
         self.length = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
         if self.length < 2:
             raise ValueError("A split needs at least two rows, got one.")
+        self.fraction = fraction
         self.wanted = min(max(round(self.length * fraction), 1), self.length - 1)
         self.groups = None if groups is None else _as_numpy(groups)
         self.labels = _labels_of(data) if groups is None and by != "tail" else None
@@ -94,6 +97,31 @@ class Splitter:
             held_out[stratified(classes_of(self.labels, self.length, are_classes), self.wanted, random)] = True
         return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
+    def folds(self, count: int) -> list[tuple[Rows, Rows]]:
+        """The rows to train on and to hold out, for disjoint folds. By the tail, each trains on earlier rows alone."""
+        random, everything = np.random.default_rng(self.seed), np.arange(self.length)
+        if self.length < count + (self.by == "tail"):
+            raise ValueError(f"{self.length} rows are too few for {count} folds.")
+        if self.by == "tail":
+            held_out = (
+                group_folds(self.groups, self.fraction, count, None)
+                if self.groups is not None
+                else _last_runs(self.length, self.fraction, count)
+            )
+            later = [np.concatenate(held_out[: place + 1]) for place in range(count)]
+            pairs = [(np.setdiff1d(everything, gone), rows) for gone, rows in zip(later, held_out, strict=True)]
+            return pairs[::-1]
+        if self.groups is not None:
+            held_out = group_folds(self.groups, self.fraction, count, random)
+        else:
+            held_out = stratified_folds(classes_of(self.labels, self.length, None), self.fraction, count, random)
+        return [(np.delete(everything, rows), np.sort(rows)) for rows in held_out]
+
+
+def _last_runs(length: int, share: float, count: int) -> list[Rows]:
+    ends = [length - round(place * share * length) for place in range(count + 1)]
+    return [np.arange(start, end) for end, start in pairwise(ends)]
+
 
 def take(data: Any, rows: Rows) -> Any:
     """Some rows of `data`, in its own form."""
@@ -105,9 +133,15 @@ def take(data: Any, rows: Rows) -> Any:
     return data.select(rows) if is_hugging_face(data) else Subset(data, rows.tolist())
 
 
+def can_split(data: Any) -> bool:
+    """Whether single rows can be taken from it, as they cannot from a loader or a list of batches."""
+    return is_arrays(data) or (
+        holds_rows(data) and not isinstance(data, IterableDataset) and length_of(data) is not None
+    )
+
+
 def _check_splittable(data: Any) -> None:
-    is_dataset = holds_rows(data) and not isinstance(data, IterableDataset) and length_of(data) is not None
-    if not (is_arrays(data) or is_dataset or isinstance(data, list)):
+    if not (can_split(data) or isinstance(data, list)):
         remedy = "Pass its dataset instead" if isinstance(data, DataLoader) else "Give the validation data itself"
         raise TypeError(
             f"Only arrays, a list of rows or a Dataset with a length can be split by a fraction; got a "
@@ -124,7 +158,7 @@ def _labels_of(data: Any) -> NDArray[Any] | None:
         return _labels_of(tuple(data.tensors)) if len(data.tensors) == 2 else None
     if is_arrays(data):
         target = target_of(as_batch(data))
-        return None if target is None or isinstance(target, tuple | Mapping) else _as_numpy(target)
+        return None if target is None or isinstance(target, tuple | Mapping) or is_sparse(target) else _as_numpy(target)
     if is_hugging_face(data):
         name = next((name for name in ("labels", "label") if name in data.column_names), None)
         is_plain = name is not None and np.ndim((column := data.select_columns(name).with_format(None))[0][name]) == 0
@@ -145,7 +179,7 @@ def _inputs_at(data: Any, rows: Rows) -> dict[str, NDArray[Any]]:
     """Some rows of each input that can be made an array."""
     if is_arrays(data):
         inputs = named_leaves(as_batch(data).x, "x").items()
-        columns = {name: _rows_of(array, rows) for name, array in inputs if not hasattr(array, "toarray")}
+        columns = {name: _rows_of(array, rows) for name, array in inputs if not is_sparse(array)}
     else:
         with RNGState(torch.device("cpu")).kept():  # a row may be drawn through a random transform
             items = [data[row] for row in rows.tolist()]
@@ -170,4 +204,4 @@ def _as_numpy(values: Any) -> NDArray[Any]:
 def _rows_of(array: Any, rows: Rows) -> Any:
     if isinstance(array, list):
         return [array[row] for row in rows]
-    return take_rows(array, rows) if is_frame(array) else array[rows]
+    return take_rows(array, rows) if is_frame(array) else (array.tocsr() if is_sparse(array) else array)[rows]

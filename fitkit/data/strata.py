@@ -1,5 +1,7 @@
 """Choosing the rows to hold out: at random with each class in its share, or in whole groups."""
 
+import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,19 +47,45 @@ def stratified(classes: Rows, wanted: int, random: np.random.Generator) -> Rows:
     return order[(2 * np.arange(wanted) + 1) * len(order) // (2 * wanted)]
 
 
+def stratified_folds(classes: Rows, share: float, count: int, random: np.random.Generator) -> list[Rows]:
+    """Disjoint folds that each hold `share` of the rows. The rows are sorted by class, and dealt out in turn."""
+    order = random.permutation(len(classes))
+    order = order[np.argsort(classes[order], kind="stable")]
+    rounds = np.floor(np.arange(math.ceil(len(order) * share - 1e-9)) / share + 1e-9).astype(np.int64)
+    return [order[(rounds + place)[rounds + place < len(order)]] for place in range(count)]
+
+
+def group_folds(groups: NDArray[Any], share: float, count: int, random: np.random.Generator | None) -> list[Rows]:
+    """Disjoint folds of whole groups, each as near to `share` of the rows as can be. Without `random`, the last."""
+    codes = codes_of(groups)
+    sizes, order = np.bincount(codes), _order_of(codes, random)
+    spare = random is None or count * share < 1 - 1e-9  # whether some group must stay out of all folds
+    if len(sizes) < count + spare or len(codes) != len(groups):
+        raise ValueError(f"{count} folds need one label per row and {count + spare} different ones, got {len(sizes)}.")
+    ends, cuts = np.cumsum(sizes[order]), [0]
+    for place in range(1, count + 1):
+        nearest = int(np.abs(ends - place * share * len(codes)).argmin()) + 1
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(sizes) - spare - (count - place)))
+    return [np.flatnonzero(np.isin(codes, order[start:end])) for start, end in pairwise(cuts)]
+
+
 def whole_groups(groups: NDArray[Any], wanted: int, random: np.random.Generator | None) -> NDArray[np.bool_]:
     codes = codes_of(groups)
     sizes = np.bincount(codes)
     if len(sizes) < 2 or len(codes) != len(groups):
         raise ValueError("groups must give one label per row, and at least two different ones.")
-    if random is None:
-        last_row = np.zeros(len(sizes), dtype=np.int64)
-        np.maximum.at(last_row, codes, np.arange(len(codes)))
-        order = np.argsort(-last_row)
-    else:
-        order = random.permutation(len(sizes))
+    order = _order_of(codes, random)
     taken = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
     return np.isin(codes, order[:taken])
+
+
+def _order_of(codes: Rows, random: np.random.Generator | None) -> Rows:
+    """The groups at random, or from the one that ends last."""
+    if random is not None:
+        return random.permutation(codes.max() + 1)
+    last_row = np.zeros(codes.max() + 1, dtype=np.int64)
+    np.maximum.at(last_row, codes, np.arange(len(codes)))
+    return np.argsort(-last_row)
 
 
 def codes_of(labels: NDArray[Any]) -> Rows:

@@ -23,6 +23,15 @@ class Table:
 
     def __init__(self, data: Batch, schema: InputSchema, rows: Tensor | None = None) -> None:
         self.schema, self.device = schema, schema.device
+        self._given = data, rows
+        if schema.preprocessor.encoders:
+            schema.encoded_tables.add(self)
+        self.open()
+
+    def open(self) -> None:
+        """Convert and check the arrays, by the schema's present rules."""
+        (data, rows), schema = self._given, self.schema
+        vars(self).pop("checksums", None)
         self.columns = list(schema.columns(data, rows).values())
         self.layout: Batch = with_leaves(data, self.columns, lists=False)
         self.rows = len(self.columns[0])
@@ -38,14 +47,14 @@ class Table:
 
     @cached_property
     def checksums(self) -> dict[str, object]:
-        return {name: of_array(column.values) for name, column in named_leaves(self.layout).items()}
+        return {name: sum(map(of_array, column.stored())) for name, column in named_leaves(self.layout).items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: column.shape[1:] for name, column in named_leaves(self.layout).items()}
 
     def as_batch(self, tensors: list[Tensor] | tuple[Tensor, ...]) -> Batch:
         """One tensor for each column, in the structure of the user's data."""
-        if type(self.layout.x) is Column and (len(tensors) == 1 or type(self.layout.y) is Column):
+        if isinstance(self.layout.x, Column) and (len(tensors) == 1 or isinstance(self.layout.y, Column)):
             return Batch(*tensors)
         batch: Batch = with_leaves(self.layout, tensors)
         return batch
