@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,14 @@ Points = list[tuple[int, float]]
 FEWEST_VALIDATIONS = 6
 NOISE_MULTIPLE = 3.0  # a change counts once it is this many times its own noise,
 SMALLEST_CHANGE = 0.02  # and this share of the loss
+
+
+class DataFacts(TypedDict, total=False):
+    """`unscaled` says in words which numbers are large. `constant_loss` is on the validation data."""
+
+    unscaled: str
+    constant_loss: float
+    is_regression: bool
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,20 @@ def diagnose(train: Points, val: Points, epochs: int, stop_reason: str | None, i
         found = f"validation loss jumps by about {noise:.2g} between epochs, which hides any trend"
         return Diagnosis("unclear", f"Unclear: {found}. Try more validation rows.")
     return Diagnosis("plateau", f"Levelled off: validation loss went {span}{_next_step(train, last, is_comparable)}.")
+
+
+def with_facts(found: Diagnosis, facts: DataFacts, val_loss: float | None) -> Diagnosis:
+    """Curves look alike whether or not the model is of any use, and unscaled data makes their advice wrong."""
+    finding, _, advice = found.message.rpartition(" Try ")
+    constant = facts.get("constant_loss")
+    if constant is not None and val_loss is not None and val_loss > constant + SMALLEST_CHANGE * abs(constant):
+        guess = "the mean of the targets" if facts.get("is_regression") else "each class at its usual rate"
+        finding += f" Always predicting {guess} would do better, with a loss of {constant:.4g} against {val_loss:.4g}."
+    if "unscaled" in facts:
+        finding += f" The data is not scaled: {facts['unscaled']}."
+        then = f" Then try {advice}" if found.verdict == "overfitting" or val_loss is None else ""
+        advice = f"Model(net, preprocess=True), which standardizes it.{then}"
+    return Diagnosis(found.verdict, f"{finding} Try {advice}")
 
 
 def _divergence(train: Points, val: Points, epochs: int, stop_reason: str | None) -> str | None:

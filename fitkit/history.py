@@ -12,7 +12,7 @@ from fitkit._utils import files
 from fitkit._utils.checks import require
 from fitkit._utils.names import abridged
 from fitkit._utils.types import AxesLike, PathLike, StateDict
-from fitkit.diagnosis import Diagnosis, diagnose
+from fitkit.diagnosis import DataFacts, Diagnosis, diagnose, with_facts
 from fitkit.outcome import StopReason
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class History(Mapping[str, list[Any]]):
         history: The same columns as a plain dict.
         stop_reason: `"completed"`, `"early_stopping"`, `"callback"`, `"time_limit"`, `"interrupted"`,
             `"diverged"` or `"error"`; `None` while the fit runs.
+        data_facts: What `diagnose` knows about the data, such as the loss of a constant prediction.
 
     Example:
         ```python
@@ -41,6 +42,7 @@ class History(Mapping[str, list[Any]]):
         if len(lengths) > 1:
             raise ValueError(f"Each column needs one value per epoch, got lengths {sorted(lengths)}.")
         self.stop_reason: StopReason | None = None
+        self.data_facts: DataFacts = {}
         self._epochs = max(lengths, default=0)
         self._best_epoch: int | None = None
         self._first_settings: dict[str, float] = {}
@@ -117,6 +119,7 @@ class History(Mapping[str, list[Any]]):
         names = dict.fromkeys([*self, *later, *changed])
         joined = History({name: self._column(name) + later._column(name) for name in names})
         joined.stop_reason, joined._first_settings = later.stop_reason, after | before
+        joined.data_facts = later.data_facts
         if later._best_epoch:
             joined._best_epoch = self._epochs + later._best_epoch
         elif "val_loss" not in later:
@@ -129,7 +132,9 @@ class History(Mapping[str, list[Any]]):
         is_comparable = "train_eval_loss" in self or not any(
             any(self._column(name)) for name in ("dropout", "label_smoothing")
         )
-        return diagnose(train, self.points("val_loss"), self._epochs, self.stop_reason, is_comparable)
+        val = self.points("val_loss")
+        kept = dict(val).get(self._best_epoch or 0, val[-1][1] if val else None)
+        return with_facts(diagnose(train, val, self._epochs, self.stop_reason, is_comparable), self.data_facts, kept)
 
     def plot(self, *names: str, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
         """Draw a panel per quantity, or only `names`, and return the matplotlib figure.
@@ -185,12 +190,13 @@ class History(Mapping[str, list[Any]]):
             "stop_reason": self.stop_reason,
             "best_epoch": self._best_epoch,
             "first_settings": self._first_settings,
+            "data_facts": self.data_facts,
         }
 
     def load_state_dict(self, state: StateDict) -> None:
         History.__init__(self, state["columns"])
         self.stop_reason, self._best_epoch = state["stop_reason"], state["best_epoch"]
-        self._first_settings = dict(state["first_settings"])
+        self._first_settings, self.data_facts = dict(state["first_settings"]), state.get("data_facts", {})
 
     def _column(self, name: str) -> list[Any]:
         return self.history.get(name) or [self._first_settings.get(name)] * self._epochs
