@@ -1,14 +1,13 @@
 """The learning-rate range test behind `model.find_lr`."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import nn
 
 from fitkit._utils.checks import number
 from fitkit._utils.rng import RNGState
@@ -16,6 +15,7 @@ from fitkit._utils.snapshot import restore_snapshot, take_snapshot
 from fitkit._utils.types import AxesLike, PathLike
 from fitkit.callbacks.schedule import Schedule
 from fitkit.config.train_setup import TrainSetup
+from fitkit.data.preprocessing.preprocessor import Preprocessor
 from fitkit.engine.callback import Callback, Logs
 from fitkit.saving.saved_model import load_model_state, model_state
 
@@ -65,28 +65,39 @@ class _UntilBlowUp(Callback):
 
 
 def search_lr(
-    setup: TrainSetup, fit: Callable[[list[Callback]], object], start: float, end: float, steps: int
+    setup: TrainSetup,
+    fit: Callable[[list[Callback]], object],
+    start: float,
+    end: float,
+    steps: int,
+    is_disposable: bool,
 ) -> LrSearch:
-    """Raise the rate in each epoch of `fit`, which has `steps` epochs of one update each, and undo it afterwards."""
+    """Raise the rate in each epoch of `fit`, which has `steps` epochs of one update each, and undo it afterwards.
+
+    A copy of a model `is_disposable`, and needs no undoing.
+    """
     if number("start", start, positive=True) >= number("end", end, positive=True):
         raise ValueError(f"start must be below end, got {start} and {end}.")
-    module = setup.module
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise ValueError("find_lr cannot undo the making of lazy layers. Call the module on one batch first.")
     lrs, watch = np.geomspace(start, end, steps).tolist(), _UntilBlowUp()
-    before = copy.deepcopy(model_state(module, setup, setup.objective.heads, {}))
-    buffers, gradients = take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()}
-    try:
-        with suppress(FloatingPointError):
-            fit([Schedule(lr=lambda epoch: lrs[epoch - 1]), watch])
-    finally:
-        load_model_state(before, module, setup)
-        restore_snapshot(module, buffers)
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
+    with nullcontext() if is_disposable else _undone(setup), suppress(FloatingPointError):
+        fit([Schedule(lr=lambda epoch: lrs[epoch - 1]), watch])
     losses = watch.losses
     if len(losses) < 5:
         raise ValueError(f"Training diverged at once, at lr={lrs[len(losses)]:g}. Try a smaller start.")
     reach = max(1, steps // 25)
     smooth = [float(np.mean(losses[max(0, at - reach) : at + reach + 1])) for at in range(len(losses))]
     return LrSearch(lrs[: len(losses)], smooth, max(start, lrs[int(np.argmin(smooth))] / 10))
+
+
+@contextmanager
+def _undone(setup: TrainSetup) -> Iterator[None]:
+    module = setup.module
+    before = copy.deepcopy(model_state(module, setup, setup.objective.heads, {}, Preprocessor()))
+    buffers, gradients = take_snapshot(module), {parameter: parameter.grad for parameter in module.parameters()}
+    try:
+        yield
+    finally:
+        load_model_state(before, module, setup)
+        restore_snapshot(module, buffers)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient

@@ -17,7 +17,7 @@ from fitkit._utils.checks import flag, number, whole_number
 from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import RNGState
 from fitkit._utils.stopwatch import Stopwatch
-from fitkit._utils.types import PathLike
+from fitkit._utils.types import PathLike, StateDict
 from fitkit.accel.accelerator import Accelerator
 from fitkit.accel.compiler import CompiledLoss
 from fitkit.accel.repeated import OpenPass, Repeated, Turns
@@ -26,12 +26,15 @@ from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainOptions, TrainSetup
 from fitkit.data.batch import Batch
 from fitkit.data.dist import is_first_rank, join_job
-from fitkit.data.fit_data import open_fit_data
+from fitkit.data.fit_data import learn_preprocessing, open_fit_data
 from fitkit.data.forms import Batching, BatchSize, Data, open_source
 from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, like_inputs
+from fitkit.data.preprocessing.labels import LabelEncoder
+from fitkit.data.preprocessing.preprocessor import Preprocess, Preprocessor
 from fitkit.data.rows import Collate
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
+from fitkit.data_facts import facts_of
 from fitkit.display.explanation import PARTS, Explanation
 from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
@@ -47,16 +50,17 @@ from fitkit.history import History
 from fitkit.lr_search import LrSearch, search_lr
 from fitkit.objectives.class_weights import ClassWeightSpec
 from fitkit.objectives.forward import LossResult
-from fitkit.objectives.heads import Heads, PerOutput
+from fitkit.objectives.heads import SOLE_OUTPUT, Heads, PerOutput
 from fitkit.objectives.losses import LossLike
 from fitkit.objectives.metrics import Metrics, MetricsLike
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import Outputs
-from fitkit.objectives.readout import classes, probabilities
+from fitkit.objectives.readout import as_text, classes, in_users_units, probabilities
 from fitkit.optim.building import OptimizerLike, build_optimizers
 from fitkit.optim.optimizers import Optimizers
 from fitkit.optim.schedulers import SchedulerLike
 from fitkit.optim.settings import TABLE, Settings, SettingValue
+from fitkit.row_scores import RowEvaluator, RowScores
 from fitkit.saving.saved_model import check_model_state, load_model_state, model_state
 from fitkit.saving.weight_files import as_model_state, load_what_fits
 
@@ -67,6 +71,8 @@ class Model:
     Args:
         module: The network.
         device: `"auto"` leaves a module that is on an accelerator there, else takes the best one present.
+        preprocess: Learn from the first fit's training rows how to turn raw data into numbers. A dict also gives
+            single columns their role: `"number"`, `"category"` or `"drop"`.
 
     Attributes:
         module: The network.
@@ -82,16 +88,19 @@ class Model:
         ```
     """
 
-    def __init__(self, module: nn.Module, device: str | torch.device = "auto") -> None:
+    def __init__(
+        self, module: nn.Module, device: str | torch.device = "auto", *, preprocess: Preprocess = False
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"Model wraps an instance of torch.nn.Module, got {module!r:.80}.")
+        self._preprocessor = Preprocessor(preprocess)
         self.device = choose_device(module, device)
         self.module = module.to(self.device)
         self.epoch = 0
         self.history: History | None = None
         self.stop_training = False
         self._setup: TrainSetup | None = None
-        self._heads = Heads(module, None)
+        self._use_heads(Heads(module, None))
         self._held: set[str] = set()
         self._minimize: Callable[[LossResult, str | None, bool], None] | None = None
         self._feature_names: dict[str, list[str]] = {}
@@ -120,6 +129,36 @@ class Model:
     def settings(self) -> Mapping[str, float]:
         """The value of each setting that applies, or the largest where it differs. `set` changes them."""
         return MappingProxyType(self._setup.settings.current() if self._setup else {})
+
+    @property
+    def train_setup(self) -> TrainSetup:
+        """All that `compile` has put together, for code that builds on a Model."""
+        return self._ready("train_setup")
+
+    @property
+    def has_preprocessing(self) -> bool:
+        """Whether `preprocess` is on, so that the weights mean nothing alone."""
+        return self._preprocessor.is_on
+
+    @property
+    def feature_names(self) -> list[str] | dict[str, list[str]] | None:
+        """The columns that the module is given, once a fit has shown them. For several inputs, those of each."""
+        names = {name: list(known) for name, known in self._feature_names.items() if name[0] == "x"}
+        names |= self._preprocessor.feature_names()
+        return names.get("x") or names or None
+
+    @property
+    def classes(self) -> list[str] | dict[str, list[str]] | None:
+        """Text labels, in the order of the outputs. For several outputs, those of each.
+
+        A fit finds and sorts them. Set this before the first one for another order, or for the labels of a loader.
+        """
+        found = self._preprocessor.classes()
+        return found.get(SOLE_OUTPUT) or found or None
+
+    @classes.setter
+    def classes(self, classes: Iterable[str] | Mapping[str, Iterable[str]]) -> None:
+        self._preprocessor.set_classes(classes)
 
     def compile(
         self,
@@ -196,7 +235,8 @@ class Model:
             self._held,
         )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
-        self._setup, self._heads = setup, heads
+        self._setup = setup
+        self._use_heads(heads)
         self._forget_calls()
         return self
 
@@ -284,6 +324,28 @@ class Model:
 
         return self._run_pass(self._evaluations, data, batching, (check_finite,), open_pass)
 
+    def evaluate_rows(
+        self,
+        data: Data,
+        *,
+        batch_size: BatchSize = None,
+        collate_fn: Collate | None = None,
+        check_finite: bool = True,
+        keep_outputs: bool = True,
+    ) -> RowScores:
+        """As `evaluate`, but the result also has the loss of each row, as `losses`.
+
+        Without `keep_outputs`, it does not hold on to large outputs.
+        """
+        setup = self._ready("evaluate_rows")
+        batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
+        accelerator = Accelerator(setup.options.fast and setup.objective.is_torch)
+        source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
+        with self._final_weights():
+            accelerator.evaluator(plain := RowEvaluator(setup, source, keep_outputs))()
+        assert plain.scores is not None
+        return plain.scores
+
     def predict(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
     ) -> Predictions:
@@ -308,13 +370,14 @@ class Model:
         collate_fn: Collate | None = None,
         check_finite: bool = True,
     ) -> Predictions:
-        """The likeliest class of each row, or 0 and 1 for each yes-or-no output.
+        """The likeliest class of each row, or 0 and 1 for each yes-or-no output. Text labels come back as text.
 
         With a `threshold`, a yes or the second of two classes is chosen where its probability is above that.
         """
         if threshold is not None:
             threshold = number("threshold", threshold, below=1, positive=True)
-        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, classes, threshold)
+        batching = Batching(batch_size, collate_fn=collate_fn)
+        return as_text(self._heads, self._predict(x, batching, check_finite, classes, threshold))
 
     def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
@@ -367,17 +430,24 @@ class Model:
         self._check_idle("find_lr")
         setup = self._ready("find_lr")
         steps = whole_number("steps", steps, least=10)
+        # A stand-in takes the History. What preprocessing learns, and the size of a lazy layer, cannot be undone.
+        is_unmade = self._preprocessor.is_waiting or any(map(nn.parameter.is_lazy, self.module.parameters()))
+        model = copy.deepcopy(self) if is_unmade else copy.copy(self)
         config = FitConfig(
             steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight, collate_fn
         )
-        # A stand-in takes the History, so that this model keeps that of its last fit.
-        return search_lr(setup, partial(copy.copy(self)._fit, train, None, config, check_finite), start, end, steps)
+        fit = partial(model._fit, train, None, config, check_finite)
+        return search_lr(model._ready("find_lr"), fit, start, end, steps, is_unmade)
 
     def summary(self, x: Data | None = None, *, collate_fn: Collate | None = None) -> Summary:
         """Show the layers and their parameter counts. With inputs `x`, also their output shapes for its first batch."""
         run = None
         if x is not None:
-            inputs = as_inputs(x, collate_fn is not None)
+            inputs = as_inputs(x, collate_fn is not None, self._preprocessor.takes_table)
+            if self._preprocessor.is_waiting:
+                model = copy.deepcopy(self)
+                learn_preprocessing(inputs, None, model._schema(False, None), Batching(collate_fn=collate_fn))
+                return model.summary(x, collate_fn=collate_fn)
             source = open_source(inputs, self._schema(False, None), Batching(collate_fn=collate_fn))
             run = self._predictor(source, lambda output: output, RNGState(self.device, source.generator)).first_batch
         summary = Summary(self.module, run)
@@ -392,12 +462,16 @@ class Model:
         return self._explanation
 
     def save(self, path: PathLike) -> None:
-        """Write the weights, the optimizer's state and the settings."""
+        """Write the weights, the preprocessing, the optimizer's state and the settings."""
         if is_first_rank():
             files.check_no_checkpoint(path)
             with self._final_weights():
-                state = model_state(self.module, self._setup, self._heads, self._feature_names)
-                files.write_tensors(path, files.pack("model", state))
+                files.write_tensors(path, self.state_dict())
+
+    def state_dict(self) -> StateDict:
+        """What `save` writes. As with a module's, its tensors are the live ones."""
+        state = model_state(self.module, self._setup, self._heads, self._feature_names, self._preprocessor)
+        return files.pack("model", state)
 
     def load(self, path: PathLike, *, strict: bool = True) -> Self:
         """Read a saved model, a checkpoint or `SaveBest`'s file. Before `compile`, only what `predict` needs is taken.
@@ -405,25 +479,38 @@ class Model:
         With `strict=False`, only the weights that fit by name and shape are taken, and a line says which did not.
         """
         self._check_idle("load")
-        state = as_model_state(path, join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model")))
+        stored = join_job(self.device).on_first_rank(lambda: files.read_tensors(path, "model"))
+        return self.load_state_dict(stored, strict=strict, name=path)
+
+    def load_state_dict(self, stored: StateDict, *, strict: bool = True, name: PathLike = "The state") -> Self:
+        """As `load`, for what `state_dict` gave. An error calls it by `name`."""
+        self._check_idle("load")
+        state = as_model_state(name, stored)
         if not flag("strict", strict):
-            loaded, report = load_what_fits(path, state, self.module)
-            if state["feature_names"] and next(iter(self.module.state_dict())) in loaded:  # the first layer reads them
-                self._feature_names = {name: known for name, known in state["feature_names"].items() if name[0] == "x"}
+            loaded, report = load_what_fits(name, state, self.module)
+            first, *_, last = [*self.module.state_dict()] * 2
+            if state["feature_names"] and first in loaded:  # the first layer reads them
+                self._feature_names = {key: known for key, known in state["feature_names"].items() if key[0] == "x"}
+            if state["preprocessing"] and state["preprocessing"]["encoders"]:
+                self._preprocessor.load_state_dict(
+                    state["preprocessing"], "x" * (first in loaded) + "y" * (last in loaded)
+                )
+            self._forget_calls()
             if self._setup:
                 self._setup.optimizers.forget_weights()
             if is_first_rank():
                 say(report)
             return self
-        check_model_state(path, state, self.module, self._setup)
+        check_model_state(name, state, self.module, self._setup)
         load_model_state(state, self.module, self._setup)
         if state["feature_names"] is not None:
             self._feature_names = state["feature_names"]
+            self._preprocessor.load_state_dict(state["preprocessing"])
         if self._setup:
             self._setup.settings.end_overrides()  # what a schedule had changed does not outlast its fit
             self._setup.optimizers.train(False)
         elif state["outputs"]:
-            self._heads = Heads.restored(self.module, state["outputs"])
+            self._use_heads(Heads.restored(self.module, state["outputs"]))
         self._forget_calls()
         return self
 
@@ -434,7 +521,31 @@ class Model:
     def _fit(
         self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
     ) -> History:
-        """Put a fit together from its plain pieces, each of which the accelerator may wrap, and run it."""
+        """Run a fit. Bad input costs nothing, not even the last History."""
+        before, preprocessing = (self.history, self._feature_names, self.epoch), self._preprocessor.state_dict()
+        loop = None
+        try:
+            loop, accelerator = self._assemble(train, val, config, check_finite, callbacks)
+            history = loop.fit()
+            history.data_facts = facts_of(loop.data, loop.setup.objective)
+            return history
+        except BaseException as error:
+            has_trained = loop and self.history is loop.history and loop.position.step
+            if not has_trained and (not loop or isinstance(error, ValueError | TypeError | OSError)):
+                self.history, self._feature_names, self.epoch = before
+                self._preprocessor.load_state_dict(preprocessing)
+            raise
+        finally:
+            self._fit_state = self._minimize = None
+            if loop and self.history is loop.history:
+                loop.stopwatch.switch("other")
+                seconds = {part: loop.stopwatch.seconds[part] for part in PARTS}
+                self._explanation = Explanation(seconds, loop.stopwatch.items, accelerator.report())
+
+    def _assemble(
+        self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
+    ) -> tuple[FitLoop, Accelerator]:
+        """Put a fit together from its plain pieces, each of which the accelerator may wrap."""
         setup, dist = self._ready("fit"), join_job(self.device)
         setup.check_trainable(dist)
         config.check_data(train, val)
@@ -456,38 +567,23 @@ class Model:
         )
         for callback in loop.callbacks.by_name.values():
             callback.model = self
-
-        before = self.history, self._feature_names, self.epoch
-        try:
-            self._fit_state, self._feature_names = FitState(loop), data.schema.feature_names
-            self._minimize = own_step.minimize if setup.options.has_own_step else None
-            return loop.fit()
-        except (ValueError, TypeError, OSError):
-            # Bad input costs nothing, not even the last History.
-            if self.history is not loop.history or not loop.position.step:
-                self.history, self._feature_names, self.epoch = before
-            raise
-        finally:
-            self._fit_state = self._minimize = None
-            if self.history is loop.history:
-                stopwatch.switch("other")
-                seconds = {part: stopwatch.seconds[part] for part in PARTS}
-                self._explanation = Explanation(seconds, stopwatch.items, accelerator.report())
+        self._fit_state, self._feature_names = FitState(loop), data.schema.feature_names
+        self._minimize = own_step.minimize if setup.options.has_own_step else None
+        return loop, accelerator
 
     def _predict(
         self, x: Data, batching: Batching, check_finite: bool, read: Callable[..., Predictions] | None, *options: object
     ) -> Predictions:
         check_keeps_order(x)
-        inputs = as_inputs(x, batching.collate_fn is not None)
+        inputs = as_inputs(x, batching.collate_fn is not None, self._preprocessor.takes_table)
 
         def open_pass(accelerator: Accelerator) -> Callable[[], Predictions]:
             source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
             reading = partial(read, self._heads, *options) if read else lambda output: output
             return accelerator.predictor(self._predictor(source, reading, self._rng_to_keep(source)))
 
-        return like_inputs(
-            self._run_pass(self._predictions, inputs, batching, (check_finite, read, options), open_pass), inputs
-        )
+        outputs = self._run_pass(self._predictions, inputs, batching, (check_finite, read, options), open_pass)
+        return like_inputs(in_users_units(self._heads, outputs) if self._heads.encoders else outputs, inputs)
 
     def _run_pass(
         self, calls: Repeated[T], data: Data, batching: Batching, options: tuple[object, ...], open_pass: OpenPass[T]
@@ -496,6 +592,14 @@ class Model:
             with self._final_weights():
                 return calls(data, None, open_pass)
         return calls(data, (batching.size, *options), open_pass)
+
+    def _use_heads(self, heads: Heads) -> None:
+        """An output's units no longer hold under a loss for classes, nor its classes under one for values."""
+        for name, encoder in list(self._preprocessor.of_outputs.items()):
+            kind = heads[name].loss.kind if name in heads.by_name else None
+            if kind and (kind == "values") == isinstance(encoder, LabelEncoder):
+                self._preprocessor.forget_target(name)
+        self._heads, heads.encoders = heads, self._preprocessor.of_outputs
 
     def _forget_calls(self) -> None:
         is_fast, turns = self._setup is None or self._setup.options.fast, Turns()
@@ -519,6 +623,7 @@ class Model:
 
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), flag("check_finite", check_finite))
+        schema.preprocessor, schema.target_uses = self._preprocessor, self._heads.target_uses
         if self._setup:
             schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
         if setup:

@@ -195,6 +195,11 @@ def test_everything_can_be_printed_in_a_narrow_encoding(encoding, is_terminal, m
     fitted = model(nn.Sequential().append(network()), metrics={"准确": "accuracy"})
     fitted.module.add_module("层", nn.Identity())
     history = fitted.fit(DATA, DATA, 2)
-    print(fitted.summary(), history.diagnose(), fitkit.compare(model, DATA, 0.2, {"lr": [0.1]}, seeds=2), flush=True)
+    print(
+        fitted.summary(),
+        history.diagnose(),
+        fitkit.compare(model, DATA, 0.2, {"lr": [0.1]}, seeds=2, epochs=1),
+        flush=True,
+    )
     text = stream.buffer.getvalue().decode(encoding)
     assert all(part in text for part in ("\\u51c6\\u786e", "Completed 2 epochs", "\\u5c42", "lr=0.1"))

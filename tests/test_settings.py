@@ -132,7 +132,7 @@ def test_every_setting_works_everywhere(name):
     assert fit(fitted, DATA, epochs=3, callbacks=[Schedule(**{name: {2: 0, 3: 0.5}})])[name] == [0.125, 0, 0.5]
     fitted.set(**{name: 0.25}).save("model.pt")
     assert build().load("model.pt").settings[name] == 0.25
-    assert fitkit.compare(build, DATA, 0.2, {name: [0.5]}, seeds=2).rows[1]["change"] != 0
+    assert fitkit.compare(build, DATA, 0.2, {name: [0.5]}, seeds=2, epochs=1).rows[1]["change"] != 0
 
 
 def test_l1_smoothing_and_the_cap_match_the_hand_written_loop():

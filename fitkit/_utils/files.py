@@ -78,7 +78,7 @@ def unpack(path: PathLike, content: object, *kinds: str) -> StateDict:
             f"{path} is not a fitkit {kinds[0]} file (its format is {found!r}). "
             "For another program's file, save the state_dict that it holds on its own, and load that."
         )
-    state: StateDict = content if kind == "history" else _with_arrays(content)  # type: ignore[assignment]
+    state: StateDict = content if kind in ("history", "result") else _with_arrays(content)  # type: ignore[assignment]
     version, latest = state.get("version"), stamp(kind)["version"]
     if type(version) is not int or not 1 <= version <= latest:
         raise ValueError(

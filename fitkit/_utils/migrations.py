@@ -38,7 +38,11 @@ def _model_1_to_2(old: StateDict) -> StateDict:
             "epochs_trained": training["epochs_trained"],
         }
     outputs = {"": _output_1_to_2(old["task"])} if old["task"] else {}
-    weights = {"weights": old["weights"], "layer_versions": None}
+    weights: StateDict = {
+        "weights": old["weights"],
+        "layer_versions": None,
+        "preprocessing": {"declared": None, "encoders": {}},
+    }
     return weights | {"feature_names": old["headings"], "outputs": outputs, "training": training}
 
 
@@ -74,6 +78,7 @@ def _checkpoint_1_to_2(old: StateDict) -> StateDict:
 # For each kind of file, the step from version 1 to 2, then from 2 to 3, and so on.
 MIGRATIONS: dict[str, list[Callable[[StateDict], StateDict]]] = {
     "history": [],
+    "result": [],
     "model": [_model_1_to_2],
     "checkpoint": [_checkpoint_1_to_2],
 }

@@ -30,7 +30,8 @@ class CompiledLoss:
         self._has_checked_data = False
         if setup.module not in _BY_MODULE:
             # A copy for each module, since torch.compile allows one piece of code only eight versions.
-            own = FunctionType(TrainSetup.compute.__code__.replace(), TrainSetup.compute.__globals__)
+            plain = TrainSetup.compute
+            own = FunctionType(plain.__code__.replace(), plain.__globals__, argdefs=plain.__defaults__)
             _BY_MODULE[setup.module] = torch.compile(own), {}
         self._function, known = _BY_MODULE[setup.module]
         places = list(setup.settings.dropouts.values())

@@ -91,7 +91,7 @@ class Repeated(Generic[T]):
             self._known.clear()
         may_be_ids = table.schema.keeps_integers and dtypes[0].is_floating_point  # which must be checked
         is_as_given = [column.shape for column in table.columns] == [each.shape for each in arrays]
-        if is_as_given and not may_be_ids:
+        if is_as_given and not (may_be_ids or table.schema.preprocessor.is_on):
             run.plain.source = OneBatch(Batch(None))  # the user's arrays are not kept
             self._known[form] = _Known(run.plain, run.compute, table.schema, dtypes, run.setting)
 

@@ -14,6 +14,8 @@ from fitkit.engine.callback import Logs, Priority, read_only
 class SaveBest(Monitor):
     """Write the module's plain `state_dict` whenever `monitor` is at its best. It loads without fitkit.
 
+    The weights of a model with `preprocess` mean nothing alone, so there it writes the whole model, as `save` does.
+
     Args:
         path: The file. Each save replaces it atomically.
         monitor: The logged name to watch.
@@ -45,6 +47,9 @@ class SaveBest(Monitor):
         if fit.is_cut_short and fit.is_saved and self.standing.best_epoch:
             return
         if self.judge(epoch, logs) and self.standing.best_epoch == epoch and fit.dist.rank == 0:
+            if self.model.has_preprocessing:
+                self.model.save(self._file)
+                return
             weights = self.model.module.state_dict()
             # On the CPU, so that the file also loads where there is no GPU.
             weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})

@@ -117,10 +117,10 @@ class TrainSetup:
         functions |= {"the function augment": self.options.augment, "the function prepare": self.options.prepare}
         return {name: "none" if function is None else describe_code(function) for name, function in functions.items()}
 
-    def compute(self, batch: Batch) -> Result:
-        """The loss of one batch, and its output if a metric needs it."""
+    def compute(self, batch: Batch, with_output: bool = False) -> Result:
+        """The loss of one batch, and its output if that is asked for or a metric needs it."""
         with self.options.autocast(self.device):
-            return self.objective.compute(batch)
+            return self.objective.compute(batch, with_output)
 
     def check_trainable(self, dist: DistContext) -> None:
         self.optimizers.check_unchanged(self.objective.parameters())

@@ -223,6 +223,7 @@ class FitLoop:
             result = self._backward(micro)
         self.setup.optimizers.check_gradients()
         self.metrics.check_metrics(result, micro.batch, self.data.longest_pass(self.config.steps_per_epoch))
+        self.setup.objective.heads.check_classes()
         if self.class_weights:
             self.class_weights.check_classes()
         return result

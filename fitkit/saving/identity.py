@@ -29,7 +29,7 @@ class Identity:
 
     def __init__(self, setup: TrainSetup, config: FitConfig, data: FitData, weights: ClassWeights | None) -> None:
         self.setup, self.config, self.data, self.weights = setup, config, data, weights
-        self.required: dict[str, object] = {}
+        self.required: dict[str, object] = {"preprocess": data.schema.preprocessor.declared}
         self.optional: dict[str, object] = {}
 
     @cached_property

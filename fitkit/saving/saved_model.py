@@ -6,17 +6,23 @@ from fitkit._utils import private
 from fitkit._utils.files import check_same, differences
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.config.train_setup import TrainSetup
+from fitkit.data.preprocessing.preprocessor import Preprocessor
 from fitkit.objectives.heads import Heads
 
 
 def model_state(
-    module: nn.Module, setup: TrainSetup | None, heads: Heads, feature_names: dict[str, list[str]]
+    module: nn.Module,
+    setup: TrainSetup | None,
+    heads: Heads,
+    feature_names: dict[str, list[str]],
+    preprocessor: Preprocessor,
 ) -> StateDict:
     weights = module.state_dict()
     return {
         "weights": weights,
         "layer_versions": private.layer_versions(weights),
         "feature_names": feature_names,
+        "preprocessing": preprocessor.state_dict(),
         "outputs": heads.state_dict(),
         "training": setup and setup.state_dict(),
     }

@@ -45,8 +45,8 @@ class FitSerializer:
     def state_dict(self, path: PathLike | None) -> StateDict:
         if self._waiting:
             raise ValueError("A resumed fit cannot be saved before it has loaded, which follows on_train_begin.")
-        setup = self.setup
-        state = model_state(setup.module, setup, setup.objective.heads, self.data.schema.feature_names)
+        setup, schema = self.setup, self.data.schema
+        state = model_state(setup.module, setup, setup.objective.heads, schema.feature_names, schema.preprocessor)
         state |= self.identity.state_dict() | {
             "other_buffers": {name: t for name, t in tensors_of(setup.module).items() if name not in state["weights"]},
             "trainable": {name: parameter.requires_grad for name, parameter in setup.module.named_parameters()},
@@ -65,6 +65,7 @@ class FitSerializer:
         self.files.adopt(self._waiting["files"], path)
         for name in ("position", "history", "holdout"):
             self.shared[name].load_state_dict(self._waiting["fit"][name])
+        self.data.adopt_preprocessing(self._waiting["preprocessing"])
 
     def saved_weights(self) -> Snapshot:
         """Those of the checkpoint, until it has loaded."""

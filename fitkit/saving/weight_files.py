@@ -14,7 +14,7 @@ def as_model_state(path: PathLike, stored: object) -> StateDict:
     """A saved model, a checkpoint, or a plain `state_dict` such as `SaveBest` writes."""
     if isinstance(stored, Mapping) and "format" not in stored and any(isinstance(v, Tensor) for v in stored.values()):
         weights = {"weights": stored, "layer_versions": private.layer_versions(stored)}
-        return weights | {"feature_names": None, "outputs": None, "training": None}
+        return weights | {"feature_names": None, "preprocessing": None, "outputs": None, "training": None}
     return files.unpack(path, stored, "model", "checkpoint")
 
 
