@@ -16,6 +16,7 @@ from fitkit.display.text import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MORE_COLOURS = ("#882255", "#999933", "#999999", "#7B3FE4", "#8C510A")
 GREY = "#555555"
 LEGEND_ROWS = 14
 DPI = 150
@@ -51,8 +52,8 @@ def panels(count: int, ax: AxesLike, in_pyplot: bool, extra_width: float = 0.0) 
 
 
 def colours(count: int) -> list[Any]:
-    if count <= len(PALETTE):
-        return list(PALETTE[:count])
+    if count <= len(PALETTE + MORE_COLOURS):
+        return list((PALETTE + MORE_COLOURS)[:count])
     return list(colormaps["viridis"](np.linspace(0, 0.9, count)))
 
 
@@ -83,6 +84,10 @@ def dress(axes: Axes, x_label: str, y_label: str) -> None:
 def labelled(label: str | None) -> dict[str, Any]:
     """The keywords that put a line into the legend."""
     return {"label": label, "gid": "labelled"} if label else {}
+
+
+def shortened(label: str, most: int = 36) -> str:
+    return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"
 
 
 def save(figure: Figure, path: PathLike | None) -> Figure:

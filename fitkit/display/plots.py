@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fitkit._utils.names import abridged
 from fitkit._utils.types import AxesLike, PathLike
-from fitkit.display.figures import GREY, LEGEND_ROWS, PALETTE, colours, dress, labelled, panels, save
+from fitkit.display.figures import GREY, LEGEND_ROWS, PALETTE, colours, dress, labelled, panels, save, shortened
 from fitkit.history import History
 from fitkit.optim.settings import TABLE
 
@@ -156,7 +156,7 @@ def _curves(axes: Axes, history: History, quantity: str, columns: list[str]) -> 
     named = set(np.linspace(0, len(layers) - 1, min(len(layers), MOST_NAMED_LINES - 2)).round())
     for place, (name, colour) in enumerate(zip(layers, colours(len(layers)), strict=True)):
         label = name.partition("/")[2] if place in named or len(layers) <= MOST_NAMED_LINES else None
-        _line(axes, history.points(name), color=colour, linewidth=1.1, **labelled(label and _shortened(label)))
+        _line(axes, history.points(name), color=colour, linewidth=1.1, **labelled(label and shortened(label)))
 
 
 def _overlay(axes: Axes, runs: Mapping[str, History], columns: list[str], is_first: bool) -> None:
@@ -165,7 +165,7 @@ def _overlay(axes: Axes, runs: Mapping[str, History], columns: list[str], is_fir
         for name in columns:
             is_main = name.startswith("val_") or not has_validation
             style = "-" if is_main else ":" if name == "train_eval_loss" else "--"
-            label = _shortened(run) + (f", {name}" if len(columns) > 1 else "")
+            label = shortened(run) + (f", {name}" if len(columns) > 1 else "")
             _line(
                 axes,
                 history.points(name),
@@ -219,7 +219,3 @@ def _scale(axes: Axes, epochs: int, values: list[float]) -> None:
     # A logarithmic axis, where a few huge values would otherwise flatten the rest.
     if finite and min(finite) > 0 and max(finite) > LOG_SCALE_RATIO * float(np.percentile(finite, 75)):
         axes.set_yscale("log")
-
-
-def _shortened(label: str, most: int = 36) -> str:
-    return label if len(label) <= most else f"{label[: most // 2 - 1]}…{label[-most // 2 :]}"

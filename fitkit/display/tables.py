@@ -52,6 +52,24 @@ class Table:
         return table + "".join(f"<p>{escape(line)}</p>" for line in self.caption.splitlines())
 
 
+class Tabular:
+    """Something that prints, and shows in a notebook, as its table."""
+
+    def _table(self) -> Table:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self._table().as_text()
+
+    __repr__ = __str__
+
+    def __rich__(self) -> Any:
+        return self._table().as_rich()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+
 def _shown(text: str) -> str:
     return encodable(printable(text))
 

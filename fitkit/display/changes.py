@@ -1,0 +1,34 @@
+"""Each variant's change from the baseline, with its interval."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from fitkit._utils.types import AxesLike, PathLike
+from fitkit.display.figures import GREY, PALETTE, dress, panels, save, shortened
+from fitkit.display.text import printable
+
+_COLOURS = {"better": PALETTE[2], "worse": PALETTE[1], "underfits": PALETTE[3], "unclear": GREY}
+
+
+def plot_changes(
+    rows: Sequence[Mapping[str, Any]], monitor: str, sign: int, path: PathLike | None, ax: AxesLike
+) -> Figure:
+    figure, [axes] = panels(1, ax, in_pyplot=path is None)
+    if ax is None:
+        figure.set_figheight(1.1 + 0.32 * max(len(rows), 3))
+    axes.axvline(0, color="black", linewidth=1)
+    for place, row in enumerate(rows):
+        colour = _COLOURS[row["verdict"]]
+        if math.isfinite(row["change_high"]):
+            axes.plot([row["change_low"], row["change_high"]], [place, place], color=colour, linewidth=2)
+        axes.plot(row["change"], place, "o", color=colour)
+        axes.text(1.02, place, row["verdict"], color=colour, va="center", transform=axes.get_yaxis_transform())
+    axes.set_yticks(range(len(rows)), [printable(shortened(row["variant"])) for row in rows], parse_math=False)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    dress(axes, "", "")
+    better = "lower" if sign > 0 else "higher"
+    axes.set_xlabel(f"change in {printable(monitor)} from the baseline ({better} is better)", parse_math=False)
+    return save(figure, path)
