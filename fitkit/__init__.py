@@ -26,6 +26,8 @@ from fitkit.display.explanation import Explanation
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.engine.fit_state import FitState
 from fitkit.experiments.compare import compare
+from fitkit.experiments.cross_validation import CrossValidation, cross_validate
+from fitkit.experiments.intervals import Score
 from fitkit.experiments.report import Report
 from fitkit.history import History
 from fitkit.lr_search import LrSearch
@@ -34,6 +36,7 @@ from fitkit.objectives.metric_functions import per_batch
 from fitkit.optim.settings import Override
 from fitkit.optim.warmup import warmup_cosine
 from fitkit.outcome import Outcome, Plateau
+from fitkit.row_scores import RowScores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,6 +47,7 @@ __all__ = [
     "CSVLogger",
     "Callback",
     "Checkpoint",
+    "CrossValidation",
     "Diagnosis",
     "DistContext",
     "EarlyStopping",
@@ -62,8 +66,10 @@ __all__ = [
     "Priority",
     "ReduceLROnPlateau",
     "Report",
+    "RowScores",
     "SaveBest",
     "Schedule",
+    "Score",
     "Source",
     "TensorBoard",
     "TimeLimit",
@@ -71,6 +77,7 @@ __all__ = [
     "WeightNormLogger",
     "compare",
     "cosine",
+    "cross_validate",
     "linear",
     "per_batch",
     "plot",

@@ -25,9 +25,11 @@ LAYERS = [
     {"accel"},
     {"display"},
     {"callbacks"},
-    {"lr_search"},
+    {"lr_search", "row_scores", "data_facts"},
     {"model"},
-    {"sklearn", "experiments"},
+    {"ensemble"},
+    {"experiments"},
+    {"sklearn"},
     {"__init__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
