@@ -18,14 +18,12 @@ X, y = torch.randn(120, 8), torch.randn(120, 1)
 
 
 def build() -> fitkit.Model:
-    torch.manual_seed(0)  # one start for every fit, so the seeds vary only what dropout draws
     net = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Dropout(0.0), nn.Linear(128, 1))
     return fitkit.Model(net).compile("adam", "mse", lr=0.01)
 
 
 vary = {"weight_decay": [0.1], "dropout": [0.5]}
-train, val = (X[:80], y[:80]), (X[80:], y[80:])
-report = fitkit.compare(build, train, val, vary, seeds=options.seeds, epochs=400, batch_size="full")
+report = fitkit.compare(build, (X, y), 0.2, vary, seeds=options.seeds, epochs=400, batch_size="full")
 
 print(report)
 print(f"\nBaseline: {report.histories['baseline'][0].diagnose()}")

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from sklearn.datasets import load_wine
 from sklearn.model_selection import train_test_split
-from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import fitkit
@@ -40,13 +39,11 @@ history.plot("loss", "weight_norm/0.weight", path=out / "wine_decay.png")
 
 print("\n2. Standardized features, with early stopping\n")
 X, X_test, y, y_test = train_test_split(X, y, test_size=0.2, stratify=y, random_state=0)
-(X, y), (X_val, y_val) = fitkit.split((X, y), 0.2)
-scale = StandardScaler().fit(X).transform  # from the training rows alone, so nothing leaks
 
-model = fitkit.Model(network()).compile("adam", "cross_entropy", lr=3e-3, metrics=["accuracy"])
+model = fitkit.Model(network(), preprocess=True).compile("adam", "cross_entropy", lr=3e-3, metrics=["accuracy"])
 stopper = fitkit.EarlyStopping(patience=15, min_delta=1e-3)
-history = model.fit((scale(X), y), (scale(X_val), y_val), epochs=500, callbacks=[stopper], batch_size=16)
+history = model.fit((X, y), val=0.2, epochs=500, callbacks=[stopper], batch_size=16)
 history.plot(path=out / "wine.png")
 
-print(f"\nTest accuracy: {model.evaluate((scale(X_test), y_test))['accuracy']:.1%}")
+print(f"\nTest accuracy: {model.evaluate((X_test, y_test))['accuracy']:.1%}")
 print(f"Plots: {out / 'wine_decay.png'} and {out / 'wine.png'}")

@@ -15,6 +15,8 @@ import torch
 from sklearn.datasets import load_digits
 from support import ROOT
 
+import fitkit
+
 
 def run(name, capsys, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [name, "--out", "plots", *arguments])
@@ -47,15 +49,17 @@ def test_wine(capsys, monkeypatch):
 
 
 def test_noise(capsys, monkeypatch):
-    """The expected values are plain PyTorch's."""
-    variables, _ = run("noise", capsys, monkeypatch, "--seeds", "2")
-    nothing, decay, dropout = (
-        [row[name] for name in ("train_loss", "val_loss", "best_val_loss", "best_epoch")]
-        for row in variables["report"].rows
-    )
-    assert nothing == pytest.approx([0, 2.99, 1.306, 2], abs=0.05)
-    assert decay == pytest.approx([0.483, 1.445, 1.308, 2], abs=0.01)
-    assert dropout[0] == pytest.approx(0.16, abs=0.06) and dropout[1] == pytest.approx(2.8, abs=0.5)
+    variables, out = run("noise", capsys, monkeypatch)
+    nothing, *brakes = variables["report"].rows
+    assert nothing["train_loss"] < 0.01 and nothing["val_loss"] > 1.8 and "early stopping alone: none" in out
+    assert all(row["verdict"] == "better" and row["change_high"] - row["change"] > 0.1 for row in brakes)
+
+
+def test_table(capsys, monkeypatch):
+    variables, _ = run("table", capsys, monkeypatch)
+    assert variables["result"].scores["auroc"].low > 0.8 and len(variables["report"].rows) == 4
+    reopened = fitkit.CrossValidation.load("plots/table.pt", variables["build"])
+    assert (reopened.predict_classes(variables["X"]) == variables["y"]).mean() > 0.79
 
 
 def test_mnist(digits, capsys, monkeypatch):
