@@ -234,6 +234,14 @@ def test_a_report():
     assert [label.get_text() for label in labels] == table.index[1:].tolist()
 
 
+def test_a_report_fits_a_narrow_terminal(monkeypatch):
+    report = fitkit.compare(model, classes(), 0.2, {"weight_decay": [0.0001, 10]}, epochs=3, verbose=0)
+    for columns in (200, 72):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        assert max(map(len, str(report).splitlines())) <= columns and "weight_decay=0.0001" in str(report)
+        assert ("train_loss" in str(report)) == (columns == 200)
+
+
 def test_more_variants_widen_each_interval_and_keep_their_colours_apart():
     options = {"epochs": 3, "callbacks": [EarlyStopping()]}
     one, eight = (compare(build, noise(), 0.2, {"lr": np.arange(1, count + 1) / 100}, **options) for count in (1, 8))

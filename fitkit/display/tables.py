@@ -2,8 +2,10 @@
 
 import html
 import io
+import shutil
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from fitkit.display.text import count_of, encodable, format_value, printable
@@ -14,13 +16,17 @@ HISTORY_EDGE_ROWS = 5
 
 @dataclass
 class Table:
-    """Rows of text under a header. The first `text_columns` are aligned left, and the rest right."""
+    """Rows of text under a header. The first `text_columns` are aligned left, and the rest right.
+
+    In a terminal that is too narrow, the `spare` columns are left out one by one.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
     text_columns: int = 1
     bold_rows: Collection[int] = ()
+    spare: Sequence[str] = ()
 
     def as_rich(self) -> Any:
         from rich import box, console, table, text
@@ -38,7 +44,12 @@ class Table:
 
         buffer = io.StringIO()
         Console(file=buffer, width=160, force_jupyter=False, color_system=None).print(self.as_rich())
-        return encodable("\n".join(line.rstrip() for line in buffer.getvalue().splitlines()))
+        lines = [line.rstrip() for line in buffer.getvalue().splitlines()]
+        if self.spare and len(lines[1]) > shutil.get_terminal_size((160, 0)).columns:
+            kept = [name != self.spare[0] for name in self.header]
+            header, *rows = (list(compress(row, kept)) for row in (self.header, *self.rows))
+            return replace(self, header=header, rows=rows, spare=self.spare[1:]).as_text()
+        return encodable("\n".join(lines))
 
     def as_html(self) -> str:
         def cells(tag: str, row: Sequence[str]) -> str:

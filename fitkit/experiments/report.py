@@ -72,7 +72,8 @@ class Report(Tabular):
             + (_judged(row) if row["variant"] != BASELINE else ["", "underfits" * (row["verdict"] == "underfits"), ""])
             for row in self.rows
         ]
-        return Table(["variant", *scores, "change", "verdict", "regularizes"], cells, "\n".join(self._notes()))
+        header = ["variant", *scores, "change", "verdict", "regularizes"]
+        return Table(header, cells, "\n".join(self._notes()), spare=[*scores[:-1], "regularizes"])
 
     def _notes(self) -> list[str]:
         seeds, tried = len(self.histories[BASELINE]), len(self.rows) - 1
