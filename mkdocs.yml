@@ -21,11 +21,13 @@ plugins:
 nav:
   - Training: index.md
   - data.md
+  - tables.md
   - losses.md
   - metrics.md
   - callbacks.md
   - recipes.md
   - regularization.md
+  - experiments.md
   - history.md
   - checkpoints.md
   - scaling.md

@@ -9,7 +9,7 @@ from torch import nn
 import fitkit
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plot")
+parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plots")
 parser.add_argument("--seeds", type=int, default=5)
 options = parser.parse_args()
 
@@ -28,4 +28,5 @@ report = fitkit.compare(build, (X, y), 0.2, vary, seeds=options.seeds, epochs=40
 print(report)
 print(f"\nBaseline: {report.histories['baseline'][0].diagnose()}")
 report.plot(path=options.out / "noise.png")
-print(f"Plot: {options.out / 'noise.png'}")
+report.plot_changes(options.out / "noise_changes.png")
+print(f"Plots: {options.out / 'noise.png'} and {options.out / 'noise_changes.png'}")
