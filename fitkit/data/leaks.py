@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 
-from fitkit.data.frames import index_of
+from fitkit.data.frames import index_of, is_frame, wrapped
 
 RUNS, RUN_LENGTH = 4, 9  # the neighbouring rows that are looked at
 FEWEST_PAIRS = 8
 MOST_COLUMNS = 4096
 _REMEDY = (
     "Hold out the last rows with fitkit.split(data, fraction, by='tail'). If the order does not matter, say so with "
-    "fitkit.split(data, fraction, by='random')."
+    "fitkit.split(data, fraction, by='random'). cross_validate and compare take the same by."
 )
 
 
@@ -24,6 +25,14 @@ def times_of(array: object) -> list[Any]:
     return [
         each for each in levels if each.inferred_type in ("datetime64", "datetime", "date", "period", "timedelta64")
     ]
+
+
+def runs_backwards(array: object) -> bool:
+    """Whether a frame has columns of dates, and each of them has its newest first."""
+    frame = wrapped(array) if is_frame(array) else None
+    columns = frame.iter_columns() if isinstance(frame, nw.DataFrame) else ()
+    dates = [column for column in columns if column.dtype in (nw.Date, nw.Datetime) and not column.null_count()]
+    return bool(dates) and all(column.is_sorted(descending=True) and column[0] != column[-1] for column in dates)
 
 
 def check_not_timed(name: str, array: object, remedy: str = _REMEDY) -> None:

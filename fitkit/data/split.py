@@ -1,5 +1,6 @@
 """Holding out rows for validation."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,7 @@ from fitkit.data.batch import as_batch, leaves, map_leaves, named_leaves, target
 from fitkit.data.columns import is_sparse
 from fitkit.data.forms import ArrayLike, Data, is_arrays
 from fitkit.data.frames import is_frame, take_rows, wrapped
-from fitkit.data.leaks import check_no_overlap, check_not_timed, times_of
+from fitkit.data.leaks import check_no_overlap, check_not_timed, runs_backwards, times_of
 from fitkit.data.loaders import length_of
 from fitkit.data.rows import holds_rows, is_hugging_face
 from fitkit.data.schema import check_rows_pair_up
@@ -68,6 +69,8 @@ class Splitter:
         self.data, self.by, self.seed = data, by, whole_number("seed", seed, least=0)
         _check_splittable(data)
         arrays = named_leaves(as_batch(data)) if is_arrays(data) else {"the data": range(len(data))}
+        if isinstance(groups, str) or math.prod(getattr(groups, "shape", ())[1:]) > 1:
+            raise ValueError("groups must be one column with a label for each row, such as table['patient'].")
         self.length = check_rows_pair_up(arrays if groups is None else arrays | {"groups": groups})
         if self.length < 2:
             raise ValueError("A split needs at least two rows, got one.")
@@ -78,7 +81,8 @@ class Splitter:
         for name, array in arrays.items():
             if by is None and groups is None:
                 check_not_timed(name, array)
-            if by == "tail" and not all(times.is_monotonic_increasing for times in times_of(array)):
+            is_in_order = by != "tail" or all(times.is_monotonic_increasing for times in times_of(array))
+            if not is_in_order or (by == "tail" and runs_backwards(array)):
                 raise ValueError(f"by='tail' holds out the last rows, but {name} is not sorted by time.")
 
     def check_no_leak(self) -> None:
@@ -109,7 +113,12 @@ class Splitter:
                 else _last_runs(self.length, self.fraction, count)
             )
             later = [np.concatenate(held_out[: place + 1]) for place in range(count)]
-            pairs = [(np.setdiff1d(everything, gone), rows) for gone, rows in zip(later, held_out, strict=True)]
+            pairs = [(np.setdiff1d(everything[: r.min()], gone), r) for gone, r in zip(later, held_out, strict=True)]
+            if any(2 * len(train) < self.length - len(gone) for (train, _), gone in zip(pairs, later, strict=True)):
+                raise ValueError(
+                    "With by='tail', each fold trains on rows from before its groups begin, but these groups run side "
+                    "by side in time. Leave groups out, or group the rows by their day or period."
+                )
             return pairs[::-1]
         if self.groups is not None:
             held_out = group_folds(self.groups, self.fraction, count, random)
