@@ -12,11 +12,13 @@ ROLES = ("number", "category", "drop")
 FEW_VALUES = 20
 FEWEST_ROWS_OF_IDS = 30  # in fewer, ages or prices may all differ by chance
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(p?id|uuid|index|rownames)$|^id[\W_]|^unnamed: \d+$)|[a-z]I[dD]$")
+_AMOUNT = re.compile(r"\s*[-+]?[$€£¥]? ?\d[\d,. ]*[%$€£¥]?\s*")
 
 
 def role_of(name: str, field: Field) -> Role:
     if field.kind == "date":
-        _refuse(name, field, "holds dates or times", "number", "take it as a point in time")
+        first = "" if _can_be_numbers(field) else ", once you have parsed it, as pandas.to_datetime does"
+        _refuse(name, field, "holds dates or times", "number", f"take it as a point in time{first}")
     if field.kind == "number":
         if _are_ids(name, field):
             _refuse(name, field, "looks like an id, since each row has its own whole number", "number", "keep it")
@@ -24,6 +26,9 @@ def role_of(name: str, field: Field) -> Role:
     if field.kind == "text" and (distinct := len(field.categories()[1])) > FEW_VALUES:
         if _can_be_numbers(field):
             _refuse(name, field, "holds numbers as text", "number", "read them as amounts (or 'category' for codes)")
+        if 2 * sum(bool(key and _AMOUNT.fullmatch(key)) for key in field.categories()[1]) > distinct:
+            effect = "read them as codes. If they are amounts, convert them to numbers first"
+            _refuse(name, field, "holds numbers as text, some with signs or words", "category", effect)
         if distinct > len(field) / 2:
             found = f"looks like free text or an id, with {distinct:,} different values in {len(field):,} rows"
             _refuse(name, field, found, "category", "keep its commonest values")

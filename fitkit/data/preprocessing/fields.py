@@ -19,7 +19,11 @@ from fitkit.data.frames import column_names, is_frame, wrapped
 
 CHUNK_ROWS = 1 << 16
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?")  # how files write a gap in a column of numbers
-_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T].*)?")
+_DATE = re.compile(
+    r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?[- ][A-Za-z]{3}[- ]\d\d(\d\d)?)([ T].*)?"
+    r"|(19|20)\d\d-(0[1-9]|1[0-2])|\d\d?:\d\d(:\d\d)?"
+)
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T].*)?)?")
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -44,10 +48,7 @@ class Field:
         present = [value for value in self._factorized[1] if _key_of(value) is not None]
         if present and all(isinstance(value, Real | Decimal) and not isinstance(value, bool) for value in present):
             return "number"
-        is_date = (
-            isinstance(value, _TIMES) or (isinstance(value, str) and _DATE.fullmatch(value)) for value in present
-        )
-        return "date" if present and all(is_date) else "text"
+        return "date" if 2 * sum(map(_is_date, present)) > len(present) else "text"
 
     @property
     def holds_text(self) -> bool:
@@ -98,9 +99,13 @@ class Field:
         try:
             if isinstance(value, datetime.datetime):
                 return value.replace(tzinfo=value.tzinfo or datetime.timezone.utc).timestamp()
+            if isinstance(value, datetime.time):
+                return value.hour * 3600.0 + value.minute * 60 + value.second
             if isinstance(value, datetime.timedelta | np.timedelta64):
                 return float(np.timedelta64(value) / np.timedelta64(1, "s"))
-            if isinstance(value, datetime.date | np.datetime64) or (isinstance(value, str) and _DATE.fullmatch(value)):
+            if isinstance(value, datetime.date | np.datetime64) or (
+                isinstance(value, str) and _ISO_DATE.fullmatch(value)
+            ):
                 return float(np.array(value, "datetime64[s]").astype(np.int64))
             return float(value)
         except (TypeError, ValueError) as error:
@@ -148,6 +153,11 @@ def fields_of(name: str, raw: Any, names: list[str] | None = None) -> dict[str, 
         repeated = next(key for key in keys if keys.count(key) > 1)
         raise ValueError(f"Columns are matched by name, but {name} has several named {repeated!r}. Rename them.")
     return {key: Field(f"Column {key!r} of {name}", column) for key, column in zip(keys, columns, strict=True)}
+
+
+def _is_date(value: Any) -> bool:
+    is_written = isinstance(value, str) and _DATE.fullmatch(value) is not None
+    return is_written or isinstance(value, _TIMES) or type(value).__name__ == "Period"
 
 
 def _key_of(value: Any) -> str | None:

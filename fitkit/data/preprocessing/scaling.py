@@ -12,9 +12,9 @@ from fitkit.data.columns import Column, DerivedColumn, SparseColumn, column_of, 
 from fitkit.data.frames import column_names, order_of
 
 
-def scale_of(mean: Any, spread: Any) -> Any:
-    """The spread, unless that is only rounding. A constant's own size then keeps a later value from being huge."""
-    return np.where(spread > 1e-14 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
+def scale_of(mean: Any, spread: Any, of_constant: float) -> Any:
+    """The spread, unless that is only rounding. Nothing is learnt about a constant input, so infinity keeps it at 0."""
+    return np.where(spread > 1e-14 * np.abs(mean), spread, of_constant)
 
 
 def filled(values: Tensor, flagged: list[int]) -> Tensor:
@@ -91,12 +91,12 @@ class Scaler:
 
     def _statistics(self, like: Tensor) -> list[Tensor]:
         count, mean, squares = self.moments
-        scale = scale_of(mean, np.sqrt(squares / np.maximum(count, 1)))
+        scale = scale_of(mean, np.sqrt(squares / np.maximum(count, 1)), 1 if self.is_target else np.inf)
         shape = () if self.axis is None else (-1, *[1] * (like.ndim - 2) * (self.axis == 1))
         return [torch.from_numpy(each).to(like).view(shape) for each in (mean, scale)]
 
     def _flagged(self) -> list[int]:
-        return np.flatnonzero(self.gaps).tolist() if self.axis == -1 and not self.is_target else []
+        return np.flatnonzero(self.gaps * self.moments[0]).tolist() if self.axis == -1 and not self.is_target else []
 
     def _column(self, name: str, raw: Any) -> Column:
         present = column_names(raw)

@@ -1,5 +1,7 @@
 """A raw table as numbers: standardized amounts, flags for their gaps, and one-hot categories."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +31,7 @@ class TableEncoder:
         numbers: The mean and the scale of each column of numbers.
         flagged: Those of them that had gaps.
         categories: The values that have a feature each, where `None` is a gap. All others share one more.
+        shares: Of the training rows that have each of those values, for a column that had no others.
     """
 
     declared: Mapping[str, Role]
@@ -36,6 +39,13 @@ class TableEncoder:
     numbers: dict[str, tuple[float, float]] = field(default_factory=dict)
     flagged: list[str] = field(default_factory=list)
     categories: dict[str, list[str | None]] = field(default_factory=dict)
+    shares: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {
+            k: "number" if k in self.numbers else "category" if k in self.categories else "drop" for k in self.columns
+        }
 
     @property
     def feature_names(self) -> list[str]:
@@ -46,10 +56,11 @@ class TableEncoder:
         return names
 
     def observe(self, name: str, raw: Any, rows: Tensor | None) -> None:
-        if self.columns:
+        if self.numbers or self.categories:
             raise TypeError(f"preprocess needs a table whole, but {name} comes in batches. Pass it as in fit((X, y)).")
         fields, chosen = fields_of(name, raw), slice(None) if rows is None else rows.numpy()
-        self.columns = list(fields)
+        self.columns = self.columns or list(fields)
+        fields |= {key: Field(key, [None] * len(raw)) for key in self.columns if key not in fields}
         for key in self.columns:
             column = fields.pop(key)  # which frees what it has cached
             role = self.declared.get(key) or role_of(key, column)
@@ -57,11 +68,15 @@ class TableEncoder:
                 values = _finite(column)[chosen]
                 present = values[~np.isnan(values)]
                 mean, spread = (present.mean(), present.std()) if len(present) else (0.0, 0.0)
-                self.numbers[key] = float(mean), float(scale_of(mean, spread))
-                self.flagged += [key] * (len(present) < len(values))
+                self.numbers[key] = float(mean), float(scale_of(mean, spread, math.inf))
+                self.flagged += [key] * (0 < len(present) < len(values))
             elif role == "category":
                 codes, keys = column.categories()
-                self.categories[key] = _commonest(keys, np.bincount(codes[chosen], minlength=len(keys)))
+                self.categories[key] = kept = _commonest(
+                    keys, counts := np.bincount(codes[chosen], minlength=len(keys))
+                )
+                if len(kept) == np.count_nonzero(counts):
+                    self.shares[key] = [float(counts[keys.index(value)] / counts.sum()) for value in kept]
         if not (self.numbers or self.categories):
             raise ValueError(f"{name} has no columns to train on.")
 
@@ -73,15 +88,17 @@ class TableEncoder:
         for place, (key, (mean, scale)) in enumerate(self.numbers.items()):
             numbers[:, place] = (_finite(fields.pop(key)) - mean) / scale
         hot = np.empty((rows, len(self.categories)), np.int16 if width < 2**15 else np.int32)
-        first = len(self.numbers) + len(self.flagged)
+        first, spread = len(self.numbers) + len(self.flagged), {}
         for place, (key, values) in enumerate(self.categories.items()):
             codes, keys = fields.pop(key).categories()
-            known = {value: number for number, value in enumerate(values)}
-            hot[:, place] = np.array([first + known.get(each, len(values)) for each in keys], hot.dtype)[codes]
+            places = _places_among(values, keys)
+            hot[:, place] = (first + np.array(places, hot.dtype))[codes]
+            if key in self.shares and len(values) in places:
+                spread[first] = torch.tensor([*self.shares[key], 0], dtype=dtype)
             first += len(values) + 1
         flagged = [place for place, key in enumerate(self.numbers) if key in self.flagged]
         parts = [Column(torch.from_numpy(numbers), dtype), Column(torch.from_numpy(hot), torch.int64)]
-        return DerivedColumn(parts, partial(_expanded, flagged, width), (rows, width), dtype)
+        return DerivedColumn(parts, partial(_expanded, flagged, width, spread), (rows, width), dtype)
 
     def _fields(self, name: str, raw: Any) -> dict[str, Field]:
         """Further columns, such as an id or the target, do no harm."""
@@ -113,8 +130,28 @@ def _commonest(keys: list[str | None], counts: NDArray[np.intp]) -> list[str | N
     return sorted(kept, key=lambda key: (key is None, key))
 
 
-def _expanded(flagged: list[int], width: int, numbers: Tensor, hot: Tensor) -> Tensor:
+def _places_among(values: list[str | None], keys: list[str | None]) -> list[int]:
+    """A file that is read again may give 1 for True, or 2134 for "02134". Any other key is placed after the values."""
+    exact, loose = {value: place for place, value in enumerate(values)}, list(map(_loosely, values))
+    counts = Counter(loose)
+    alike = {value: place for place, value in enumerate(loose) if counts[value] == 1}
+    return [exact[key] if key in exact else alike.get(_loosely(key), len(values)) for key in keys]
+
+
+def _loosely(key: str | None) -> str | None:
+    if key is None:
+        return None
+    text = {"true": "1", "false": "0"}.get(key.strip().lower(), key.strip())
+    return text.lstrip("0") if text.isdigit() else text
+
+
+def _expanded(flagged: list[int], width: int, spread: dict[int, Tensor], numbers: Tensor, hot: Tensor) -> Tensor:
+    """A feature that was never on has learnt nothing. In its place, a new value gets the mix that is in `spread`."""
     features = filled(numbers, flagged)
     if features.shape[1] == width:
         return features
-    return torch.nn.functional.pad(features, (0, width - features.shape[1])).scatter_(1, hot, 1)
+    features = torch.nn.functional.pad(features, (0, width - features.shape[1])).scatter_(1, hot, 1)
+    for first, shares in spread.items():
+        block = features[:, first : first + len(shares)]
+        block.copy_(torch.where(block[:, -1:] == 1, shares, block))
+    return features
