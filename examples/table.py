@@ -14,6 +14,7 @@ import fitkit
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("csv", nargs="?", type=Path, help="a table with a header line")
 parser.add_argument("--target", default="Status", help="the column to predict: text for classes, or numbers")
+parser.add_argument("--classes", action="store_true", help="take a target of numbers for classes")
 parser.add_argument("--drop", nargs="*", default=[], help="columns to leave out, such as ids and dates")
 parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the plot and the model")
 options = parser.parse_args()
@@ -27,7 +28,7 @@ else:
 if options.target not in table:
     parser.error(f"--target must be one of {', '.join(map(repr, table))}")
 X, y = table.drop(columns=options.target), table[options.target]
-is_regression = pd.api.types.is_numeric_dtype(y) and y.nunique() > 2
+is_regression = pd.api.types.is_numeric_dtype(y) and y.nunique() > 2 and not options.classes
 y = y if is_regression else y.map(str, na_action="ignore")
 
 

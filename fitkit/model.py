@@ -30,7 +30,7 @@ from fitkit.data.fit_data import learn_preprocessing, open_fit_data
 from fitkit.data.forms import Batching, BatchSize, Data, open_source
 from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, like_inputs
 from fitkit.data.preprocessing.labels import LabelEncoder
-from fitkit.data.preprocessing.preprocessor import Preprocess, Preprocessor
+from fitkit.data.preprocessing.preprocessor import Preprocess, Preprocessor, Survey
 from fitkit.data.rows import Collate
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
@@ -55,6 +55,7 @@ from fitkit.objectives.losses import LossLike
 from fitkit.objectives.metrics import Metrics, MetricsLike
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import Outputs
+from fitkit.objectives.probing import probe
 from fitkit.objectives.readout import as_text, classes, in_users_units, probabilities
 from fitkit.optim.building import OptimizerLike, build_optimizers
 from fitkit.optim.optimizers import Optimizers
@@ -455,6 +456,24 @@ class Model:
             summary.show()
         return summary
 
+    def survey(self, data: Data, *, check_finite: bool = True) -> Survey:
+        """Check arrays as a fit would, and find their classes and the role of each column. The model learns nothing.
+
+        Models that `adopt` the result agree on those, even if each is fitted on only some of the rows.
+        """
+        schema, before = self._schema(check_finite, self._ready("survey")), self._preprocessor.state_dict()
+        try:
+            learn_preprocessing(data, None, schema, Batching())
+            open_source(data, schema, Batching())
+            return self._preprocessor.survey()
+        finally:
+            self._preprocessor.load_state_dict(before)
+
+    def adopt(self, survey: Survey) -> Self:
+        """Before the first fit, take the classes and roles that `survey` found. Returns the model."""
+        self._preprocessor.adopt(survey)
+        return self
+
     def explain(self) -> Explanation:
         """An account of the latest fit, to print: where its time went, and which shortcuts ran or why they did not."""
         if self._explanation is None:
@@ -624,6 +643,7 @@ class Model:
     def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
         schema = InputSchema(self.module, self.device, dict(self._feature_names), flag("check_finite", check_finite))
         schema.preprocessor, schema.target_uses = self._preprocessor, self._heads.target_uses
+        schema.probe = partial(probe, self.module, outputs=list(self._heads.by_name))
         if self._setup:
             schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
         if setup:

@@ -96,6 +96,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         size = int(np.clip(len(y) // 8, 16, 256)) if self.batch_size == "auto" else self.batch_size
         options = {"epochs": self.epochs, "batch_size": size, "callbacks": self.callbacks, "verbose": self.verbose}
         recipe = Recipe(partial(self._build, X.shape[1], n_outputs, loss), options)
+        watched = [each.monitor for each in recipe.callbacks if str(getattr(each, "monitor", "")).startswith("val_")]
+        if watched and len(folds) == 1 and self.val is None:
+            raise ValueError(f"A callback watches {watched[0]!r}. Give {type(self).__name__} val=0.2 or folds=5.")
         if len(folds) > 1 and not recipe.has_stopper:
             options["callbacks"] = [self.callbacks, EarlyStopping(patience=PATIENCE, min_delta=MIN_DELTA)]
         if len(folds) > 1 and self.callbacks:

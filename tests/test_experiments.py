@@ -154,6 +154,50 @@ def test_whatever_may_act_on_validation_never_sees_the_scored_rows(watcher):
     assert is_same == (watcher == "none")
 
 
+def test_a_series_with_groups_never_trains_on_later_rows():
+    X, y = classes(120)
+    blocks = np.arange(120) // 10
+    blocks[[58, 61]] = blocks[[61, 58]]
+    for fold in k_folds((X, y), 3, [0], "tail", blocks):
+        assert fold.train.rows.max() < fold.scored.rows.min()
+    with pytest.raises(ValueError, match="side by side"):
+        k_folds((X, y), 3, [0], "tail", np.arange(120) % 12)
+    with pytest.raises(ValueError, match="not sorted by time"):
+        k_folds((pd.DataFrame({"day": pd.date_range("2020", periods=120)[::-1]}), y), 3, [0], "tail", None)
+
+
+def test_errors_count_the_users_rows_and_all_folds_judge_a_column_alike():
+    def run(x, labels, **roles):
+        def make():
+            return fitkit.Model(lazy(), "cpu", preprocess=roles).compile("adam", "cross_entropy")
+
+        return fitkit.cross_validate(make, (x, labels), epochs=1, callbacks=[fitkit.EarlyStopping()], verbose=0)
+
+    frame, labels = people(200)
+    with pytest.raises(ValueError, match="inf at row 150"):
+        run(frame.assign(income=np.where(frame.index == 150, np.inf, 1.0)), labels)
+    with pytest.raises(ValueError, match="no label at row 150"):
+        run(frame, labels.where(frame.index != 150))
+    assert len(run(frame.assign(city=[f"c{row % 95}" for row in range(200)]), labels).models) == 5
+    records = frame.to_dict("records")
+    records[7] |= {"note": "only here", "extra": 3}
+    assert np.isfinite(run(records, labels, note="drop").out_of_fold).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (classes(), {}, "one tuple"),
+        ([classes()], {"val": 0.2}, "takes no 'val'"),
+        ([classes()], {"groups": "patient"}, "one column"),
+        ([classes()], {"groups": np.zeros((50, 2))}, "one column"),
+    ],
+)
+def test_cross_validate_shows_the_call_that_would_work(arguments, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fitkit.cross_validate(model, *arguments, epochs=1, **options)
+
+
 def test_a_class_that_a_fold_lacks_keeps_its_place():
     X, y = noise(40)
     labels = np.array(["a", *np.where(y[1:] > 0, "b", "c")])

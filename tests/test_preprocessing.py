@@ -15,7 +15,7 @@ from scipy import sparse
 from sklearn import metrics as sk
 from sklearn.impute import MissingIndicator
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from support import assert_same_weights, batches, by_hand, classes, fit, model, network, python
+from support import assert_same_weights, batches, by_hand, classes, fit, model, network, python, with_forward
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -141,6 +141,26 @@ def test_targets_stay_as_they_are_where_other_units_would_change_their_meaning(k
     torch.testing.assert_close(fitted.predict(X), net((X - X.mean(0)) / X.std(0, correction=0)).detach())
 
 
+@pytest.mark.parametrize("form", ["arrays", "loader"])
+@pytest.mark.parametrize(
+    ("ending", "is_limited"),
+    [
+        (lambda self, out: out, False),
+        (lambda self, out: out + out.relu(), False),
+        (lambda self, out: 5 * out.sigmoid().squeeze(1), True),
+        (lambda self, out: self.drop(nn.functional.softplus(out)), True),
+        (lambda self, out: out.exp(), True),
+        (lambda self, out: out.clamp(min=0), True),
+    ],
+)
+def test_the_last_operation_decides_whether_targets_are_standardized(ending, is_limited, form):
+    members = {"a": nn.LazyLinear(5), "b": nn.Linear(5, 1), "drop": nn.Dropout(0.1), "defined_last": nn.Tanh()}
+    net = with_forward(lambda self, x: ending(self, self.b(self.defined_last(self.a(x)))), **members)
+    X, y = classes()[0], 1000 + torch.rand(50)
+    history = fit(raw_model(net, "mse"), (X, y) if form == "arrays" else DataLoader(TensorDataset(X, y), 10))
+    assert (history["loss"][0] > 1e5) == is_limited
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
@@ -203,6 +223,40 @@ def test_gaps_and_new_values_have_their_place():
     found, fitted = features_of(frame, {"zip": "category", "id": "drop"}, later)
     assert fitted.feature_names == ["size", "zip=7", "zip=8", "zip is rare or new"]
     assert found.tolist() == [[0, 1, 0, 0], [2, 0, 0, 1], [0, 0, 0, 1]]
+
+
+def test_what_training_never_showed_reaches_no_untrained_weight():
+    frame = pd.DataFrame({"bonus": [np.nan] * 8, "level": [5.0] * 8, "job": list("aaaaaabb")})
+    later = pd.DataFrame({"bonus": [5000, 1, 2], "level": [9e4, 5, 0], "job": ["new", None, "b"]})
+    found, fitted = features_of(frame, later=later)
+    assert fitted.feature_names == ["bonus", "level", "job=a", "job=b", "job is rare or new"]
+    assert found.tolist() == [[0, 0, 0.75, 0.25, 0], [0, 0, 0.75, 0.25, 0], [0, 0, 0, 1, 0]]
+    assert features_of(np.ones((8, 2)), later=np.array([[1e4, -3.0]]))[0].tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("trained", "later"),
+    [([True, False], [1, 0]), ([True, False], ["true", "FALSE"]), (["02134", "10115"], [2134, 10115.0])],
+)
+def test_a_category_is_known_under_the_dtype_that_a_file_gives_it(trained, later):
+    frames = [pd.DataFrame({"c": values * 2}) for values in (trained, later)]
+    expected = features_of(frames[0], {"c": "category"})[0]
+    assert features_of(frames[0], {"c": "category"}, frames[1])[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        *((form, "dates.*parsed") for form in ("%d/%m/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d-%b-%Y", "%d:00")),
+        ("%Y-%m", "dates"),
+        ("$1,0%j", "amounts"),
+        ("%j%%", "amounts"),
+    ],
+)
+def test_dates_and_amounts_in_other_spellings_are_refused_too(form, message):
+    days = [datetime.date(2020, 1, 1) + datetime.timedelta(day * 3) for day in range(40)] * 3
+    with pytest.raises(ValueError, match=message):
+        features_of(pd.DataFrame({"odd": ["unknown", *(day.strftime(form) for day in days)]}))
 
 
 def test_only_the_commonest_categories_get_a_feature():
@@ -280,6 +334,26 @@ def test_images_are_standardized_by_channel(form):
     torch.testing.assert_close(found, nn.functional.batch_norm(images.float(), None, None, training=True, eps=1e-12))
 
 
+@pytest.mark.parametrize("form", [pd.DataFrame, np.asarray, torch.tensor])
+@pytest.mark.parametrize("preprocess", [True, {"area": "number"}])
+def test_whole_numbers_are_features_where_the_module_takes_them_so(form, preprocess):
+    def forward(self, ids, lengths, table):
+        self.saw = ids, lengths, table
+        return self.b(torch.cat([self.a(ids).sum(1) / lengths[:, None], table], dim=1))
+
+    random = np.random.default_rng(0)
+    ids, lengths, table = (
+        random.integers(50, size=(20, 4)),
+        random.integers(1, 5, 20),
+        random.integers(49, size=(20, 2)),
+    )
+    given = pd.DataFrame(table, columns=["area", "year"]) if preprocess is not True else form(table)
+    fitted = raw_model(with_forward(forward, a=nn.Embedding(50, 3)), preprocess=preprocess)
+    fit(fitted, ((ids, lengths, given), np.arange(20) % 3), shuffle=False)
+    for found, expected in zip(fitted.module.saw, (ids, lengths, (table - table.mean(0)) / table.std(0)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_ids_and_masks_beside_a_table_stay_as_they_are():
     seen = []
 
@@ -294,7 +368,7 @@ def test_ids_and_masks_beside_a_table_stay_as_they_are():
 
     (frame, labels), ids, mask = people(), torch.arange(120) % 50, (torch.rand(120, 1) < 0.5).float()
     fit(raw_model(Mixed()), ((frame, ids, mask), labels), batch_size="full")
-    assert torch.equal(seen[0][0], ids) and torch.equal(seen[0][1], mask)
+    assert torch.equal(seen[-1][0], ids) and torch.equal(seen[-1][1], mask)
     with pytest.raises(ValueError, match="integer input of their own"):
         fit(raw_model(Mixed()), (frame, labels))
 

@@ -28,14 +28,6 @@ def has_embedding(module: nn.Module) -> bool:
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
 
 
-def has_bounded_output(module: nn.Module) -> bool:
-    """Whether the last layer to be defined is an activation that cannot reach every number."""
-    bounded = (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardsigmoid, nn.ReLU, nn.Softplus, nn.Softmax)
-    parents = (layer for layer in module.modules() if type(layer) is nn.Sequential and len(layer))
-    last = list(module.modules())[-1]
-    return isinstance(last, bounded) and (not isinstance(last, nn.ReLU) or any(p[-1] is last for p in parents))
-
-
 def feature_axis(module: nn.Module, shape: tuple[int, ...]) -> int | None:
     """Where inputs of this shape have their features or channels: second (1) or last (-1). `None` if nowhere."""
     if len(shape) <= 2:

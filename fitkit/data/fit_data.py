@@ -1,11 +1,13 @@
 """The training and validation data of one fit."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
@@ -14,7 +16,7 @@ from fitkit._utils import private
 from fitkit._utils.names import abridged
 from fitkit._utils.rng import RNGState
 from fitkit._utils.types import StateDict
-from fitkit.data.batch import as_batch
+from fitkit.data.batch import Batch, as_batch
 from fitkit.data.dist import DistContext
 from fitkit.data.fingerprint import Fingerprint, differing_parts
 from fitkit.data.forms import (
@@ -29,10 +31,11 @@ from fitkit.data.forms import (
     row_loader,
 )
 from fitkit.data.loaders import length_of
+from fitkit.data.preprocessing.preprocessor import Findings
 from fitkit.data.rows import holds_rows
 from fitkit.data.schema import InputSchema
 from fitkit.data.source import Source
-from fitkit.data.split import CHANGED_SINCE_VERSION_1, Splitter
+from fitkit.data.split import CHANGED_SINCE_VERSION_1, Splitter, take
 
 STREAM_BATCHES = 1000  # of a stream that may never end, from which preprocessing is learnt
 
@@ -148,16 +151,37 @@ def open_fit_data(
 
 def learn_preprocessing(train: Any, rows: Tensor | None, schema: InputSchema, batching: Batching) -> None:
     """From these `rows` of the training data, or from all. Batches take a pass of their own."""
-    preprocessor = schema.preprocessor
-    if is_arrays(train) and not batching.collate_fn:
-        preprocessor.learn([schema.with_named_targets(as_batch(train))], rows, schema.module, schema.target_uses)
-    elif preprocessor.is_waiting:
-        if isinstance(train, Iterator):
-            raise TypeError("preprocess reads the training data once before the fit, which would use up a generator.")
-        batches = batches_of(train if rows is None else Subset(train, rows.tolist()), schema, batching)
-        limit = STREAM_BATCHES if length_of(batches) is None else None
-        with RNGState(schema.device, getattr(batches, "generator", None)).seeded(0):
-            preprocessor.learn(map(schema.raw_batch, islice(batches, limit)), None, schema.module, schema.target_uses)
+    preprocessor, was_waiting = schema.preprocessor, schema.preprocessor.is_waiting
+    are_arrays = is_arrays(train) and not batching.collate_fn
+    if not (are_arrays or was_waiting):
+        return
+    if isinstance(train, Iterator):
+        raise TypeError("preprocess reads the training data once before the fit, which would use up a generator.")
+    batches = (
+        None if are_arrays else batches_of(train if rows is None else Subset(train, rows.tolist()), schema, batching)
+    )
+    rng = RNGState(schema.device, getattr(batches, "generator", None))
+
+    def raw() -> Iterator[Batch]:
+        if batches is None:
+            return iter([schema.with_named_targets(as_batch(train))])
+        return map(schema.raw_batch, islice(batches, STREAM_BATCHES if length_of(batches) is None else None))
+
+    def learn(findings: Findings) -> Findings:
+        with nullcontext() if are_arrays else rng.seeded(0):
+            return preprocessor.learn(raw(), rows if are_arrays else None, schema.module, schema.target_uses, findings)
+
+    before = preprocessor.state_dict()
+    if any(doubts := learn(Findings())):
+        found = Findings()
+        with rng.seeded(0), suppress(ValueError, IndexError):  # a fault of the data is reported as it is opened
+            x = next(raw()).x
+            found = schema.probe(schema.inputs(take(Batch(x), np.arange(2)).x if are_arrays else x))
+        if any({*doubted} & {*shown} for doubted, shown in zip(doubts, found, strict=True)):
+            preprocessor.load_state_dict(before)
+            learn(Findings({*doubts.features} & {*found.features}, found.limited))
+    if was_waiting:
+        preprocessor.check_declared()
 
 
 def _check_same_everywhere(data: FitData) -> None:

@@ -14,7 +14,7 @@ from fitkit._utils.layers import first_width, has_embedding
 from fitkit.data.batch import Batch, as_batch, count_rows, map_leaves, named_leaves, outline, target_of
 from fitkit.data.columns import SMALL_BYTES, Column, column_of, is_sparse, numbers_of
 from fitkit.data.frames import column_names, columns_of, index_of, is_frame, order_of
-from fitkit.data.preprocessing.preprocessor import Preprocessor, TargetUses
+from fitkit.data.preprocessing.preprocessor import Findings, Preprocessor, TargetUses
 from fitkit.data.preprocessing.tables import TableEncoder
 
 NO_TARGETS = (
@@ -41,6 +41,7 @@ class InputSchema:
     output_names: Collection[str] = ()  # of the outputs that have a loss of their own
     preprocessor: Preprocessor = field(default_factory=Preprocessor)
     target_uses: TargetUses = lambda names: {}
+    probe: Callable[[Any], Findings] = lambda x: Findings()  # makes a trial call of the module
 
     def __post_init__(self) -> None:
         floats = (tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point())
@@ -86,6 +87,10 @@ class InputSchema:
             batch = batch._replace(weight=batch.weight[:, 0])
         self._check_targets_present(batch)
         return batch
+
+    def inputs(self, x: Any) -> Any:
+        """Inputs alone, converted and on the device."""
+        return self.to_device(Batch(self._part("x", x, True))).x
 
     def check_batch(self, batch: Batch) -> None:
         """Refuse NaN and infinity before they reach the weights. One of several inputs may be a mask with -inf."""

@@ -62,6 +62,8 @@ def cross_validate(
         print(result)
         ```
     """
+    if is_arrays(folds) and np.ndim(folds):
+        raise TypeError("cross_validate takes the inputs and the targets in one tuple: cross_validate(build, (X, y)).")
     (recipe := Recipe(build, fit_options)).check("cross_validate")
     chosen = k_folds(data, whole_number("folds", folds, least=2), seeds_of(seeds), by, groups)
     if recipe.may_act_on_validation():
@@ -105,7 +107,7 @@ class CrossValidation(Ensemble, Tabular):
     def out_of_fold(self) -> Predictions:
         """For each row, in order, the prediction of the models that did not see it, or NaN if there is none.
 
-        Classifiers give probabilities.
+        It is that of `predict_proba` where the loss shows how to read the outputs, and else that of `predict`.
         """
         sums: list[Any] = []
         times, layout = np.zeros(0), None

@@ -23,9 +23,8 @@ from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.time_limit import TimeLimit
 from fitkit.callbacks.weight_averaging import WeightAveraging
 from fitkit.callbacks.weight_norm_logger import WeightNormLogger
-from fitkit.data.batch import as_batch
 from fitkit.data.forms import BatchSize, is_arrays
-from fitkit.data.preprocessing.labels import classes_in
+from fitkit.data.preprocessing.preprocessor import Survey
 from fitkit.data.rows import Collate
 from fitkit.display.fit_counter import counting_fits
 from fitkit.display.progress import Verbose
@@ -113,6 +112,11 @@ class Recipe:
             raise TypeError(f"{caller} needs epochs, as in epochs=100. After a single one, little has been learnt.")
         if "seed" in self.options:
             raise TypeError(f"{caller} sets the seed of each fit itself. Use seeds=5 or seeds=[0, 1, 2].")
+        if unknown := sorted(self.options.keys() - FitOptions.__annotations__):
+            raise TypeError(
+                f"{caller} takes no {unknown[0]!r}. It chooses the rows of each fit itself, and passes these on to "
+                f"fit: {', '.join(FitOptions.__annotations__)}."
+            )
         whole_number("epochs", self.options["epochs"])
         for callback in self.callbacks:
             if hasattr(callback, "overwrite") or isinstance(callback, TensorBoard):
@@ -164,8 +168,8 @@ class Task(NamedTuple):
 
 def run_fits(tasks: Sequence[Task], jobs: int, label: str, verbose: Verbose) -> Iterator[Trial]:
     """The trials in order, each as soon as it is done, so that the caller need not keep every model."""
-    classes = _classes_of(tasks[0].fold.train.data)
-    arguments = [(task, classes, torch.get_num_threads()) for task in tasks]
+    surveys = {key: _survey(task) for key, task in {id(task.recipe.build): task for task in tasks}.items()}
+    arguments = [(task, surveys[id(task.recipe.build)], torch.get_num_threads()) for task in tasks]
     with counting_fits(label, len(tasks), verbose) as count_one:
         if jobs == 1:
             trials = (_fit(*each) for each in arguments)
@@ -178,14 +182,14 @@ def run_fits(tasks: Sequence[Task], jobs: int, label: str, verbose: Verbose) -> 
             yield trial
 
 
-def _fit(task: Task, classes: Any, threads: int) -> Trial:
+def _fit(task: Task, survey: Survey | None, threads: int) -> Trial:
     recipe, fold = task.recipe, task.fold
     with ONE_FIT_AT_A_TIME:
         if torch.get_num_threads() != threads:  # sums are rounded differently on another number of threads
             torch.set_num_threads(threads)
         model, train = recipe.built(fold.seed), fold.train.taken()
-        if classes and not model.classes:  # a fold may lack a rare one
-            model.classes = classes
+        if survey:
+            model.adopt(survey)
         options = {**recipe.options, "callbacks": copy.deepcopy(recipe.callbacks)}
         options["verbose"] = 0 if options.get("verbose", "auto") == "auto" else options["verbose"]
         with RNGState(model.device, getattr(train, "generator", None)).seeded(fold.seed):
@@ -222,8 +226,12 @@ def score_fold(model: Model, recipe: Recipe, fold: Fold, keep_outputs: bool) -> 
     return scores
 
 
-def _classes_of(data: Any) -> Any:
-    return classes_in(as_batch(data).y) if is_arrays(data) else None
+def _survey(task: Task) -> Survey | None:
+    """Over all rows, so that an error also counts them as the user does."""
+    recipe, data = task.recipe, task.fold.train.data
+    if task.fold.train.rows is None or not is_arrays(data) or recipe.options.get("collate_fn"):
+        return None
+    return recipe.built(0).survey(data, check_finite=recipe.options.get("check_finite", True))
 
 
 def _changeable(model: Model) -> set[object]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import nn
 
 from fitkit._utils.checks import number, one_of, whole_number
-from fitkit._utils.layers import has_bounded_output, last_width
+from fitkit._utils.layers import last_width
 from fitkit._utils.names import abridged
 from fitkit._utils.types import StateDict
 from fitkit.data.batch import outline, parts_of
@@ -154,9 +154,7 @@ class Heads:
         for name in {part for part in parts.values() if isinstance(part, str)}:
             outputs = [output for output, part in parts.items() if part == name]
             heads = [self[output] for output in outputs]
-            can_scale = all(head.loss.works_in_any_units for head in heads) and not has_bounded_output(
-                self.caller.module
-            )
+            can_scale = all(head.loss.works_in_any_units for head in heads)
             are_values = any(head.loss.kind == "values" for head in heads)
             uses[name] = TargetUse(outputs, are_values, can_scale, heads[0].declared.ignore_index)
         return uses

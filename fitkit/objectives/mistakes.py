@@ -16,7 +16,7 @@ from fitkit.data.batch import leaves
 from fitkit.objectives.outputs import Outputs
 
 # Operators by their names in lower case, without underscores. After one of these, the values still mean the same.
-_REARRANGING = frozenset(
+REARRANGING = frozenset(
     "view unsafeview reshape reshapealias squeeze unsqueeze permute transpose t expand select slice index "  # noqa: SIM905
     "indexselect clone tocopy alias detach split splitwithsizes unbind mean cat stack clamp clampmin clampmax".split()
 )
@@ -35,12 +35,12 @@ class LastOperators(private.DispatchMode):
 
     def intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        name = _plain(operator.__name__.partition(".")[0])
+        name = plain_name(operator.__name__.partition(".")[0])
         tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
         rest = tensors[1:]
         is_bias = name == "add" and any(isinstance(other, nn.Parameter) for other in rest)
         is_scaled = name in _SCALING and not any(other.ndim for other in rest)
-        if tensors and (name in _REARRANGING or is_bias or is_scaled):
+        if tensors and (name in REARRANGING or is_bias or is_scaled):
             name = "scaled " * is_scaled + self.made_by.get(tensors[0], "")
         for tensor in leaves(result):
             if isinstance(tensor, Tensor):
@@ -119,18 +119,22 @@ class ReadWatch(TorchFunctionMode):
 def _last_in_graph(output: Tensor) -> str:
     node, prefix = output.grad_fn, ""
     while node is not None:
-        name = _plain(re.sub(r"Backward\d*$", "", node.name()))
+        name = operator_of(node)
         sources = [source for source, _ in node.next_functions]
         is_bias = name == "add" and hasattr(sources[1], "variable")
         if name in _SCALING and not any(sources[1:]):
             prefix = "scaled "
-        elif name not in _REARRANGING and not is_bias:
+        elif name not in REARRANGING and not is_bias:
             return prefix + name
         node = sources[0]
     return ""
 
 
-def _plain(name: str) -> str:
+def operator_of(node: Any) -> str:
+    return plain_name(re.sub(r"Backward\d*$", "", node.name()))
+
+
+def plain_name(name: str) -> str:
     return name.lower().replace("_", "")
 
 

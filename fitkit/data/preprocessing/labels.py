@@ -1,6 +1,5 @@
 """Text labels as the numbers of their classes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fitkit._utils.names import abridged
-from fitkit.data.batch import parts_of
 from fitkit.data.columns import Column
 from fitkit.data.frames import column_names, is_frame
 from fitkit.data.preprocessing.fields import Field, fields_of
@@ -25,14 +23,6 @@ def is_text(raw: Any) -> bool:
     else:
         is_column = is_frame(raw) and len(column_names(raw) or "y") == 1
     return is_column and len(raw) > 0 and _field("y", raw).holds_text
-
-
-def classes_in(target: Any) -> list[str] | dict[str, list[str]] | None:
-    """The text labels of some targets, or those of each of their parts."""
-    if isinstance(target, tuple | Mapping):
-        found = {name: classes_in(part) for name, part in parts_of(target).items()}
-        return {name: each for name, each in found.items() if isinstance(each, list)} or None
-    return sorted(filter(None, _field("y", target).categories()[1])) if is_text(target) else None
 
 
 @dataclass

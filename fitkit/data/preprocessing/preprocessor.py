@@ -1,7 +1,7 @@
 """All that a model has learnt about turning its data into numbers."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,6 +40,25 @@ class TargetUse(NamedTuple):
     ignore_index: int | None = None
 
 
+class Findings(NamedTuple):
+    """What a trial call has shown.
+
+    Attributes:
+        features: The inputs that go as they are into a layer with weights, and look nothing up.
+        limited: The outputs that cannot reach every number, as those of a sigmoid cannot.
+    """
+
+    features: Collection[str] = ()
+    limited: Collection[str] = ()
+
+
+class Survey(NamedTuple):
+    """What all folds of some data must agree on, since one alone may lack a class, or misjudge a column."""
+
+    classes: dict[str, list[str]]
+    roles: dict[str, dict[str, Role]]
+
+
 # From the targets with each array's name in its place, to the use of each name.
 TargetUses: TypeAlias = Callable[[Any], Mapping[str, TargetUse]]
 
@@ -62,6 +81,7 @@ class Preprocessor:
         self.declared: dict[str, Role] | None = None if preprocess is False else roles
         self.encoders: dict[str, Encoder | None] = {}
         self.of_outputs: dict[str, Encoder] = {}
+        self._surveyed: dict[str, dict[str, Role]] = {}
 
     @property
     def is_on(self) -> bool:
@@ -77,18 +97,27 @@ class Preprocessor:
         """Whether a list of dicts or of lists is the rows of a table."""
         return self.is_waiting or isinstance(self.encoders.get("x"), TableEncoder)
 
-    def learn(self, batches: Iterable[Batch], rows: Tensor | None, module: nn.Module, uses: TargetUses) -> None:
-        """Make an encoder for each array that has none, from these `rows` of each batch."""
+    def learn(
+        self, batches: Iterable[Batch], rows: Tensor | None, module: nn.Module, uses: TargetUses, findings: Findings
+    ) -> Findings:
+        """Make an encoder for each array that has none, from these `rows` of each batch.
+
+        Returns the findings that would have changed the outcome.
+        """
         new: dict[str, Encoder | None] = {}
         learns_inputs, of_outputs = self.is_waiting, dict[str, Encoder]()
+        whole: list[str] = []
         for number, batch in enumerate(batches):
             inputs, targets = named_leaves(batch.x, "x") if learns_inputs else {}, named_leaves(batch.y, "y")
             if not number:
-                new = {name: self._for_input(name, raw, module) for name, raw in inputs.items()}
+                new = {n: self._for_input(n, raw, module, n in findings.features) for n, raw in inputs.items()}
+                whole = [name for name, raw in inputs.items() if not new[name] and _may_be_features(name, raw)]
                 if any(self._is_open(name, raw) or is_text(raw) for name, raw in targets.items()):
                     found = uses(with_leaves(batch.y, targets, lists=False))
                     for name, raw in targets.items():
                         use = found.get(name, TargetUse([name]))
+                        if any(output in findings.limited for output in use.outputs):
+                            use = use._replace(can_scale=False)
                         if self._is_open(name, raw) or (use.are_values and is_text(raw)):
                             new[name] = self._for_target(name, raw, use)
                         if encoder := new.get(name, self.encoders.get(name)):
@@ -98,13 +127,22 @@ class Preprocessor:
             for name, raw in (inputs | targets).items():
                 if encoder := new.get(name):
                     encoder.observe(name, raw, rows)
-        if learns_inputs:
-            self._check_declared(new)
         self.encoders |= new
         for output, encoder in list(self.of_outputs.items()):
             if any(encoder is each for each in of_outputs.values()):  # the user may have named it by its targets
                 del self.of_outputs[output]
         self.of_outputs |= of_outputs
+        scalers = [id(each) for each in new.values() if isinstance(each, Scaler)]
+        return Findings(whole, [output for output, each in of_outputs.items() if id(each) in scalers])
+
+    def survey(self) -> Survey:
+        tables = {name: each for name, each in self.encoders.items() if isinstance(each, TableEncoder)}
+        return Survey(self.classes(), {name: table.roles for name, table in tables.items()})
+
+    def adopt(self, survey: Survey) -> None:
+        self._surveyed = survey.roles
+        if not self.classes():
+            self.set_classes(survey.classes)
 
     def column(self, name: str, raw: Any, module: nn.Module, dtype: torch.dtype) -> Column | None:
         """An array as its encoder makes it, or `None` if it stays as it is."""
@@ -113,6 +151,7 @@ class Preprocessor:
                 "preprocess learns from the first fit, so call fit, or load a saved model, before this."
                 if self.is_waiting
                 else f"The model was fitted on the inputs {abridged(self._inputs())}, but was given {name}."
+                + " A table must be a frame, or a list with a dict for each row." * self.takes_table
             )
         encoder = self.encoders.get(name)
         column = encoder.encode(name, raw, dtype) if encoder else None
@@ -176,13 +215,16 @@ class Preprocessor:
     def _is_open(self, name: str, raw: Any) -> bool:
         return not self.encoders.get(name) and (is_text(raw) or (self.is_on and name not in self.encoders))
 
-    def _for_input(self, name: str, raw: Any, module: nn.Module) -> Encoder | None:
-        """Ids for an embedding stay as they are. So do whole numbers and masks beside other inputs."""
-        is_array = isinstance(raw, Tensor | np.ndarray | list) or is_frame(raw) or is_sparse(raw)
-        if name == "x['labels']" or not (is_array or name == "x"):
+    def _for_input(self, name: str, raw: Any, module: nn.Module, are_features: bool) -> Encoder | None:
+        """Whole numbers may be ids or lengths, so they stay as they are unless they are known to be features."""
+        if name in self._surveyed:
+            return TableEncoder(self._surveyed[name], list(self._surveyed[name]))
+        if name == "x['labels']" or not (_is_array(raw) or name == "x"):
             return None
         is_table = is_raw_table(raw)
         values = None if is_table else numbers_of(name, raw)
+        if are_features:
+            return TableEncoder(self.declared or {}) if values is None else Scaler(feature_axis(module, values.shape))
         if has_embedding(module) and (_are_integers(raw) if is_table else _is_whole(values)):
             return None
         if has_embedding(module) and name == "x" and (values is None or values.ndim < 3):
@@ -204,11 +246,19 @@ class Preprocessor:
         shape = numbers_of(name, raw).shape
         return Scaler(-1 if len(shape) == 2 and shape[1] > 1 else None, True, use.ignore_index)
 
-    def _check_declared(self, encoders: Mapping[str, Encoder | None]) -> None:
-        columns = [key for each in encoders.values() if isinstance(each, TableEncoder) for key in each.columns]
+    def check_declared(self) -> None:
+        columns = [key for each in self.encoders.values() if isinstance(each, TableEncoder) for key in each.columns]
         if unknown := [name for name in self.declared or () if name not in columns]:
             found = f"the columns are {abridged(columns)}" if columns else "x is no table"
             raise ValueError(f"preprocess names the column {unknown[0]!r}, but {found}.")
+
+
+def _is_array(raw: Any) -> bool:
+    return isinstance(raw, Tensor | np.ndarray | list) or is_frame(raw) or is_sparse(raw)
+
+
+def _may_be_features(name: str, raw: Any) -> bool:
+    return name != "x['labels']" and _is_array(raw) and not _is_mask(numbers_of(name, raw))
 
 
 def _are_integers(table: Any) -> bool:
