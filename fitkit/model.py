@@ -1,8 +1,8 @@
 """The facade: `Model` checks its arguments and hands over."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from fitkit._utils.devices import choose_device
 from fitkit._utils.rng import RNGState
 from fitkit._utils.stopwatch import Stopwatch
 from fitkit._utils.types import PathLike, StateDict
-from fitkit.accel.accelerator import Accelerator
+from fitkit.accel.accelerator import Accelerator, OpenFit
 from fitkit.accel.compiler import CompiledLoss
 from fitkit.accel.repeated import OpenPass, Repeated, Turns
 from fitkit.callbacks.torch_scheduler import TorchScheduler
@@ -302,14 +302,27 @@ class Model:
             check_finite: Refuse arrays with NaN or infinity.
             verbose: 0 for silence, 2 for rows without a bar.
         """
-        self._check_idle("fit")
-        setup = self._ready("fit")
         config = FitConfig(
             epochs, val_every, steps_per_epoch, eval_train, seed, batch_size, shuffle, class_weight, collate_fn, cache
         )
+        with self.open_fit(train, val, config, check_finite, callbacks, verbose) as (loop, _):
+            return loop.fit()
+
+    def open_fit(
+        self,
+        train: Data,
+        val: Data | float | None,
+        config: FitConfig,
+        check_finite: bool = True,
+        callbacks: Callbacks = (),
+        verbose: Verbose = 0,
+    ) -> AbstractContextManager[OpenFit]:
+        """A fit that is put together but not run, for code that builds on a Model and takes it epoch by epoch."""
+        self._check_idle("fit")
+        setup = self._ready("fit")
         spec = setup.options.scheduler
         scheduler = TorchScheduler(spec, setup.settings, setup.options.accumulate) if spec else None
-        return self._fit(train, val, config, check_finite, [callbacks, scheduler, progress_for(verbose)])
+        return self._opened(train, val, config, check_finite, [callbacks, scheduler, progress_for(verbose)])
 
     def evaluate(
         self, data: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
@@ -437,7 +450,11 @@ class Model:
         config = FitConfig(
             steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight, collate_fn
         )
-        fit = partial(model._fit, train, None, config, check_finite)
+
+        def fit(callbacks: Callbacks) -> History:
+            with model._opened(train, None, config, check_finite, callbacks) as (loop, _):
+                return loop.fit()
+
         return search_lr(model._ready("find_lr"), fit, start, end, steps, is_unmade)
 
     def summary(self, x: Data | None = None, *, collate_fn: Collate | None = None) -> Summary:
@@ -537,17 +554,17 @@ class Model:
         """A copy takes no part in a fit that is under way."""
         return vars(self) | {"_fit_state": None, "_minimize": None}
 
-    def _fit(
+    @contextmanager
+    def _opened(
         self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
-    ) -> History:
-        """Run a fit. Bad input costs nothing, not even the last History."""
+    ) -> Iterator[OpenFit]:
+        """Bad input costs nothing, not even the last History."""
         before, preprocessing = (self.history, self._feature_names, self.epoch), self._preprocessor.state_dict()
         loop = None
         try:
             loop, accelerator = self._assemble(train, val, config, check_finite, callbacks)
-            history = loop.fit()
-            history.data_facts = facts_of(loop.data, loop.setup.objective)
-            return history
+            yield loop, accelerator
+            loop.history.data_facts = facts_of(loop.data, loop.setup.objective)
         except BaseException as error:
             has_trained = loop and self.history is loop.history and loop.position.step
             if not has_trained and (not loop or isinstance(error, ValueError | TypeError | OSError)):
@@ -563,7 +580,7 @@ class Model:
 
     def _assemble(
         self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
-    ) -> tuple[FitLoop, Accelerator]:
+    ) -> OpenFit:
         """Put a fit together from its plain pieces, each of which the accelerator may wrap."""
         setup, dist = self._ready("fit"), join_job(self.device)
         setup.check_trainable(dist)

@@ -8,6 +8,9 @@ StopReason: TypeAlias = Literal[
 ]
 
 
+STACKED = "stacked fits"  # the name of the shortcut for the fits of an experiment
+
+
 class Shortcut(NamedTuple):
     """Whether one shortcut ran in a fit, with a note on how it did or why it did not."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from fitkit.accel.inference import FastCompute, FastPass
 from fitkit.accel.loaders import UnwrappedLoader
@@ -20,6 +20,7 @@ from fitkit.data.caching import Room
 from fitkit.data.loaders import LoaderSource
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.loop import FitLoop
 from fitkit.engine.own_step import OwnStep
 from fitkit.engine.prediction import Predictor
 from fitkit.engine.step import Step, TrainStep
@@ -38,10 +39,11 @@ class Accelerator:
         self.enabled, self.trains, self._passes = enabled, passes is not None, passes or (lambda batches: 1)
         self.watch, self.room = UserCodeWatch(), Room()
         self._tables = ResidentTables(self.watch)
-        self._threads = ThreadLimit(self.watch)
-        self._sources: list[FastSource] = []
+        self.threads = ThreadLimit(self.watch)
+        self.sources: list[FastSource] = []
         self._step: FastStep | FusedOwnStep | None = None
         self._compute: FastCompute | None = None  # of the latest pass
+        self.stacking: Shortcut | None = None  # for the fits of an experiment
 
     def source(self, plain: Source) -> Source:
         if not self.enabled:
@@ -54,11 +56,11 @@ class Accelerator:
             arrays = [column.values for column in plain.table.columns]
             if not (self.trains and changes_with_training(arrays, plain.table.schema.module)):
                 source = ReadAhead(plain, self.watch, self._tables)
-        self._sources += [source] * self.trains
+        self.sources += [source] * self.trains
         return source
 
     def step(self, plain: TrainStep) -> Step:
-        self._step = FastStep(plain, self.watch, self._threads) if self.enabled else None
+        self._step = FastStep(plain, self.watch, self.threads) if self.enabled else None
         return self._step or plain
 
     def own_step(self, plain: OwnStep) -> OwnStep | FusedOwnStep:
@@ -71,7 +73,7 @@ class Accelerator:
         setup, compute = plain.setup, None if self.trains else self._compute
         if compute is None:
             # Only a fit ends with the signal that puts the number of threads back.
-            threads = self._threads if self.trains else None
+            threads = self.threads if self.trains else None
             cache = TraceCache(plain.compute, partial(inspect_loss, setup), self.watch, setup.device, threads=threads)
             # Only torch's own losses are known to give the same mean at any batch size.
             sees_batches = any(isinstance(metric, PerBatch) for metric in setup.objective.metrics.values())
@@ -92,6 +94,12 @@ class Accelerator:
     def report(self) -> list[Shortcut]:
         """What became of each shortcut of the fit."""
         if self._step is None:
-            return [Shortcut("all shortcuts", False, "compile was given fast=False")]
-        sources = map(of_source, ("training data", "validation data"), self._sources)
-        return [*sources, *of_step(self._step), *(of_evaluation(self._compute) if self._compute else ())]
+            return [Shortcut("all shortcuts", False, "compile was given fast=False"), *filter(None, [self.stacking])]
+        sources = map(of_source, ("training data", "validation data"), self.sources)
+        passes = of_evaluation(self._compute) if self._compute else ()
+        if self.stacking and self.stacking.ran:  # the others then served hardly more than the first epoch
+            return [self.stacking]
+        return [*filter(None, [self.stacking]), *sources, *of_step(self._step), *passes]
+
+
+OpenFit: TypeAlias = tuple[FitLoop, Accelerator]

@@ -21,13 +21,13 @@ class ThreadLimit:
 
     def choose(self, work: int) -> None:
         if work > TINY:
-            self._restore()
+            self.restore()
         elif self._usual is None and self._may_lower:
-            self._watch.undo_before_user_code(self._restore)
+            self._watch.undo_before_user_code(self.restore)
             self._usual = torch.get_num_threads()
             torch.set_num_threads(1)
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         if self._usual is not None:
             torch.set_num_threads(self._usual)
             self._usual = None

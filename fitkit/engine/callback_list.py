@@ -22,7 +22,8 @@ class Hook:
         function = getattr(self._method, "__func__", self._method)
         self.is_overridden = function is not getattr(Callback, name)
         self.is_users = not str(getattr(function, "__module__", "")).startswith("fitkit.")
-        self._signal = do_nothing if getattr(function, "read_only_hook", None) is function else owner.before_user_code
+        self.only_reads = getattr(function, "read_only_hook", None) is function
+        self._signal = do_nothing if self.only_reads else owner.before_user_code
         self._running, self._switch = owner.running, owner.stopwatch.switch
 
     def __call__(self, *arguments: object) -> None:

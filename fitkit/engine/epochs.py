@@ -42,7 +42,7 @@ class EpochIterator:
         while self._taken_in_epoch != self.steps_per_epoch:
             if self._pass is _FINISHED:
                 return
-            batches = self._pass or self._begin_pass()
+            batches = self.open_pass()
             try:
                 for batch in islice(batches, self.steps_per_epoch and self.steps_per_epoch - self._taken_in_epoch):
                     self._taken_in_pass += 1
@@ -68,6 +68,14 @@ class EpochIterator:
         """Tell the source of a pass that is due, before the hooks run, so that one of those can have the last word."""
         if self._pass is None:
             self._announce(self._passes + 1)
+
+    def open_pass(self) -> Iterator[tuple[Batch, bool]]:
+        """The pass under way, or a new one, whose order is then drawn."""
+        return self._pass or self._begin_pass()
+
+    def skip_pass(self) -> None:
+        """Count a pass whose batches were read elsewhere."""
+        self._passes += 1
 
     def rewind(self, window: int) -> bool:
         """If the source has failed, go back to the first batch of the update under way. Returns whether it could."""

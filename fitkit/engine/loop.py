@@ -2,8 +2,8 @@
 
 import math
 import signal
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Protocol
 
@@ -89,8 +89,16 @@ class FitLoop:
         self.serializer = FitSerializer(identity, shared, own | {"rng": self.rng})
 
     def fit(self) -> History:
+        with self.signals, self.running():
+            while self.begin_epoch():
+                self.train_epoch()
+                self.end_epoch()
+        return self.history
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """All that comes before the first epoch and after the last, however the fit ends."""
         with ExitStack() as stack:
-            stack.enter_context(self.signals)
             stack.callback(self.serializer.files.release)
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.modes.kept())
@@ -103,8 +111,7 @@ class FitLoop:
             self.serializer.check(self.config.epochs, self.is_saved)
             try:
                 self._begin()
-                while self.position.completed_epochs < self.config.epochs and not self.model.stop_training:
-                    self._run_epoch(self.position.completed_epochs + 1)
+                yield
                 if self.position.step and self.reason_to_stop() in (None, "early_stopping"):
                     self.updates.check(self.setup.options.has_own_step)
             except BaseException as error:
@@ -115,7 +122,6 @@ class FitLoop:
                 self.history.stop_reason = self.reason_to_stop() or "completed"
             finally:
                 self._end()
-        return self.history
 
     def reason_to_stop(self) -> StopReason | None:
         return self.history.stop_reason or ("callback" if self.model.stop_training else None)
@@ -138,8 +144,11 @@ class FitLoop:
             model.stop_training |= history.stop_reason is not None
         self._agree_on_stopping()
 
-    def _run_epoch(self, epoch: int) -> None:
-        self.model.epoch = self.position.epoch = epoch
+    def begin_epoch(self) -> bool:
+        """Returns False if no epoch is left."""
+        if self.position.completed_epochs >= self.config.epochs or self.model.stop_training:
+            return False
+        self.model.epoch = self.position.epoch = epoch = self.position.completed_epochs + 1
         self._switch_optimizers(True)
         if not self.position.batch:  # otherwise a resume has landed inside this epoch
             self.modes.train()
@@ -147,11 +156,18 @@ class FitLoop:
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
             self.position.settings = self.setup.settings.logged()
         self.guard.save()
+        return True
+
+    def train_epoch(self) -> None:
         try:
             self._train()
         except Exception:
             self._save_if_signalled()
             raise
+
+    def end_epoch(self) -> None:
+        epoch = self.position.epoch
+        self.batches.end_epoch()
         self.is_cut_short = self.history.stop_reason == "time_limit"
         logs = self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
@@ -177,7 +193,7 @@ class FitLoop:
                 logs |= {prefix + name: value for name, value in scores.items()}
             self.stopwatch.switch("other")
             self.callbacks.call("on_validation_end", logs)
-        self._end_epoch(epoch, logs)
+        self._log_epoch(epoch, logs)
 
     def _train(self) -> None:
         position, callbacks = self.position, self.callbacks
@@ -209,7 +225,6 @@ class FitLoop:
                     self._deliver_signal()
                 if may_stop and self._agree_on_stopping():
                     break
-        self.batches.end_epoch()
         self.stopwatch.switch("other")
 
     def _backward(self, micro: MicroBatch) -> Result:
@@ -234,7 +249,7 @@ class FitLoop:
         self.callbacks.call("on_train_batch_end", self.position.batch, logs)
         self.epoch_logs.add_batch({name: value for name, value in logs.items() if name not in measured})
 
-    def _end_epoch(self, epoch: int, logs: Logs) -> None:
+    def _log_epoch(self, epoch: int, logs: Logs) -> None:
         # Hooks see the settings too. Each is a new object, to tell it from an equal value that a hook logs.
         settings = {name: value + 0.0 for name, value in self.position.settings.items() if "/" not in name}
         settings = {name: value for name, value in settings.items() if name not in logs}

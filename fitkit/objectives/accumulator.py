@@ -61,6 +61,18 @@ class MetricAccumulator:
         if self._is_large_on_cpu:
             self._flush()
 
+    def add_joined(self, result: Result, target: Any, counts: list[float] | dict[str, list[float]]) -> None:
+        """Many batches at once. Their outputs and targets are joined, and each loss and count is a list."""
+        self._adds_heads |= isinstance(counts, dict)
+        for name, values in result.items():
+            if name not in NOT_LOGGED:
+                sizes = counts
+                if isinstance(counts, dict):
+                    sizes = counts.get(name) or list(map(sum, zip(*counts.values(), strict=True)))
+                self._stacks.setdefault(name, []).append((values, sizes))
+        if self.meter:
+            self._update_metrics([result], [target])
+
     def check_metrics(self, result: Result, batch: Batch, pass_rows: int | None) -> None:
         """Try the metrics on the first batch, so that one that does not fit fails before any work is done."""
         for name in result.keys() - {*NOT_LOGGED}:
