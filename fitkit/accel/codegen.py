@@ -32,7 +32,7 @@ _BINDINGS: dict[object, Callable[..., Any]] = {
 }
 
 
-def as_function(recording: Recording) -> Callable[..., Any]:
+def as_function(recording: Recording, context: Callable[[], object] = private.below_autograd) -> Callable[..., Any]:
     """A function of the recording's inputs. A list of constants in its output is the same list in every call."""
     names = _Names()
     parameters = ", ".join(map(names.of, recording.inputs))
@@ -44,7 +44,7 @@ def as_function(recording: Recording) -> Callable[..., Any]:
             lines.append(f"del {', '.join(map(names.of, finished))}")  # frees memory as early as autograd would
         needed.update(variables)
         lines.append(_line(node, names))
-    header = f"def replay({parameters}):\n    with {names.of(private.below_autograd)}():"
+    header = f"def replay({parameters}):\n    with {names.of(context)}():"
     source = "\n        ".join([header, *reversed(lines)])
     exec(compile(source, "<fitkit recording>", "exec"), names.scope)
     function: Callable[..., Any] = names.scope.pop("replay")  # left there, it would form a reference cycle

@@ -2,8 +2,8 @@
 
 import operator
 from argparse import Namespace
-from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections import ChainMap, OrderedDict
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from itertools import chain
@@ -138,6 +138,29 @@ class Guards:
         self.tensors |= {id(new): new for _, new in changes if isinstance(new, Tensor)}
         self.remember()
         return Change.NOTHING if are_in_place and not changes else Change.DATA
+
+    def outline(self) -> Hashable:
+        """Equal for two sets of guards whose code does the same work, each on its own `tensors`."""
+        places: dict[int, int] = {}
+
+        def token(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return places.setdefault(id(value), len(places)), value.shape, value.stride(), value.dtype
+            if isinstance(value, nn.Module) or type(value) in (dict, OrderedDict, list, set):
+                is_whole = id(value) not in places and not isinstance(value, nn.Module)  # a layer's parts are watched
+                place = places.setdefault(id(value), len(places))
+                return (
+                    place,
+                    type(value),
+                    is_whole and token(tuple(value.items() if isinstance(value, dict) else value)),
+                )
+            if type(value) is tuple:
+                return tuple(map(token, value))
+            if type(value) is FunctionType and value in self._functions:
+                return value.__code__
+            return (type(value), value) if type(value) in CONSTANTS and type(value) is not slice else id(value)
+
+        return tuple(map(token, [*self._objects, *self.tensors.values()])), repr(self._flags)
 
     def _present_objects(self) -> list[object]:
         objects: list[object] = [*map(type, self._typed)]

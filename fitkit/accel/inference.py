@@ -96,6 +96,11 @@ class FastPass(Generic[T]):
         self._same: tuple[int, Batch] | None = None  # the one batch, for as long as none of the user's code runs
         self._merged: tuple[Source, object, int] | None = None  # with the arrays and the version that it is for
 
+    @property
+    def source(self) -> Source:
+        """What the latest pass read, whose batches may have been merged."""
+        return self._merged[0] if self._merged else self.plain.source
+
     def __call__(self) -> T:
         cache = self.compute.cache
         is_as_before = self._same is not None and self._same[0] == cache.watch.runs

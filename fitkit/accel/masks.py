@@ -1,7 +1,7 @@
 """Dropout masks, drawn in bulk. torch draws them one element at a time, ten times as slowly."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -56,26 +56,36 @@ class Masks:
     def load_state_dict(self, state: StateDict) -> None:
         self.key, self.step = state["key"], state["step"]
 
-    def supplier(self, shape: Sequence[int], rate: float, dtype: torch.dtype) -> Callable[[], Tensor]:
-        """A function giving the current step's mask for the next dropout of the step."""
+    def supplier(self, shape: Sequence[int], rate: float, dtype: torch.dtype) -> "Supplier":
+        """For the next dropout of the step."""
         self.place += 1
-        place, size = self.place, math.prod(shape)
-        steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // size))
-        scale = 1 / (1 - rate)
-        first = count = uses = 0
-        block: Sequence[Tensor] = ()
+        return Supplier(self, self.place, shape, rate, dtype)
 
-        def supply() -> Tensor:
-            nonlocal first, count, uses, block
-            if 0 <= self.step - first < count:
-                return block[self.step - first]
-            if self.key is None:
-                self.key = draw_seed()
-            ahead = steps if (uses := uses + 1) > 1 else 1  # outside a recording, it is asked only once
-            bits = np.random.PCG64DXSM([self.key, place, size]).advance(self.step * _words(size))
-            masks = _kept(bits, ahead, size, rate).to(dtype).mul_(scale).view(ahead, *shape)
-            if ahead > 1:
-                first, count, block = self.step, ahead, masks.unbind()
-            return masks[0]
 
-        return supply
+class Supplier:
+    """Gives the current step's mask for one dropout."""
+
+    def __init__(self, masks: Masks, place: int, shape: Sequence[int], rate: float, dtype: torch.dtype) -> None:
+        self.masks, self.place, self.shape, self.rate, self.dtype = masks, place, shape, rate, dtype
+        self.size, self.scale = math.prod(shape), 1 / (1 - rate)
+        self.block_steps = min(MOST_BLOCK_STEPS, max(1, BLOCK_ELEMENTS // self.size))
+        self._first = self._count = self._uses = 0
+        self._block: Sequence[Tensor] = ()
+
+    def __call__(self) -> Tensor:
+        masks = self.masks
+        if 0 <= (place := masks.step - self._first) < self._count:
+            return self._block[place]
+        if masks.key is None:
+            masks.key = draw_seed()
+        self._uses += 1
+        ahead = self.block_steps if self._uses > 1 else 1  # outside a recording, it is asked only once
+        block = self.kept(masks.key, masks.step, ahead).to(self.dtype).mul_(self.scale).view(ahead, *self.shape)
+        if ahead > 1:
+            self._first, self._count, self._block = masks.step, ahead, block.unbind()
+        return block[0]
+
+    def kept(self, key: int, step: int, count: int) -> Tensor:
+        """A row of zeros and ones for each of `count` steps from this one on."""
+        bits = np.random.PCG64DXSM([key, self.place, self.size]).advance(step * _words(self.size))
+        return _kept(bits, count, self.size, self.rate)

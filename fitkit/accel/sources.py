@@ -119,6 +119,7 @@ class ReadAhead(FastSource):
     def __init__(self, plain: ArraySource, watch: UserCodeWatch, tables: ResidentTables) -> None:
         self.plain, self.watch, self.tables = plain, watch, tables
         self._checked_at = watch.runs  # the table has just checked its targets
+        self.order: Tensor | None = None  # of the latest pass
 
     def as_arrays(self) -> "ReadAhead":
         return self
@@ -131,7 +132,8 @@ class ReadAhead(FastSource):
         return merged
 
     def read(self) -> Iterator[tuple[Batch, bool]]:
-        return self.read_in(self.plain.dist.broadcast(self.plain.draw_order()))
+        self.order = self.plain.dist.broadcast(self.plain.draw_order())
+        return self.read_in(self.order)
 
     def read_in(self, order: Tensor | None) -> Iterator[tuple[Batch, bool]]:
         plain, table, watch = self.plain, self.plain.table, self.watch

@@ -36,19 +36,19 @@ class FastStep:
     def __init__(self, plain: TrainStep, watch: UserCodeWatch, threads: ThreadLimit) -> None:
         self.plain, self.watch = copy.copy(plain), watch
         self.plain.optimizers = self.optimizers = FusedOptimizers(plain.optimizers, watch)
-        self._masks = Masks()
+        self.masks = Masks()
         self.swaps = Swaps(plain.setup.module, plain.setup.device, plain.setup.options.torch_compile)
-        self._parameters: list[nn.Parameter] = []  # as of the latest inspection
+        self.parameters: list[nn.Parameter] = []  # as of the latest inspection
         self.cache = TraceCache(
-            partial(_fresh_gradients, plain, self._parameters),
-            partial(_inspect, plain, self._parameters),
+            partial(_fresh_gradients, plain, self.parameters),
+            partial(_inspect, plain, self.parameters),
             watch,
             plain.setup.device,
-            self._masks,
+            self.masks,
             threads,
         )
         self._gradients_of: Callable[[Batch], tuple[Result, list[Tensor | None]]] = self.cache
-        self._plain_steps_left = self._gap = self.batches = 0
+        self.plain_steps_left = self._gap = self.batches = 0
 
     def zero_grad(self) -> None:
         if self.optimizers.static is None:  # otherwise the next replay replaces them all
@@ -63,23 +63,23 @@ class FastStep:
 
     def _backward(self, micro: MicroBatch) -> Result:
         if (
-            self._plain_steps_left
+            self.plain_steps_left
             or not self.cache.accepts(micro.batch)
             or (micro.shares and not self._can_share(micro))
         ):
-            self._plain_steps_left = (self._plain_steps_left or self._next_gap()) - 1
+            self.plain_steps_left = (self.plain_steps_left or self._next_gap()) - 1
             if self.optimizers.static is not None:
                 self.plain.zero_grad()
             self.watch.before_user_code()
             return self.plain.backward(micro)
-        self._masks.next_step()
+        self.masks.next_step()
         if micro.shares is not None:
             return self._accumulate(micro)
         result, gradients = self._gradients_of(micro.batch)
         if self.cache.code is None:  # the call has shown it not to be pure
-            self._plain_steps_left = self._next_gap() - 1
+            self.plain_steps_left = self._next_gap() - 1
         elif gradients is not self.optimizers.static:
-            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
                 parameter.grad = gradient
             # Large gradients come from no replay, and must not be held while the next ones are computed.
             self.optimizers.static = gradients if self.cache.parameter_bytes <= MOST_BYTES else []
@@ -95,13 +95,13 @@ class FastStep:
         self.watch.before_user_code()
 
     def state_dict(self) -> StateDict:
-        masks, updates = self._masks.state_dict(), self.optimizers.updates
-        return {"masks": masks, "updates": updates, "plain_steps_left": self._plain_steps_left, "gap": self._gap}
+        masks, updates = self.masks.state_dict(), self.optimizers.updates
+        return {"masks": masks, "updates": updates, "plain_steps_left": self.plain_steps_left, "gap": self._gap}
 
     def load_state_dict(self, state: StateDict) -> None:
         if state:  # a checkpoint of the plain step has none
-            self._masks.load_state_dict(state["masks"])
-            self.optimizers.updates, self._plain_steps_left = state["updates"], state["plain_steps_left"]
+            self.masks.load_state_dict(state["masks"])
+            self.optimizers.updates, self.plain_steps_left = state["updates"], state["plain_steps_left"]
             self._gap = state.get("gap", 0)
 
     def _next_gap(self) -> int:
@@ -120,16 +120,16 @@ class FastStep:
 
     def _hand_over(self) -> None:
         self.optimizers.static = None
-        _copy_static_gradients(self._parameters)
+        _copy_static_gradients(self.parameters)
 
     def _accumulate(self, micro: MicroBatch) -> Result:
         assert micro.shares is not None
-        totals = [parameter.grad for parameter in self._parameters]
+        totals = [parameter.grad for parameter in self.parameters]
         result, gradients = self._gradients_of(micro.batch)
-        for parameter, total in zip(self._parameters, totals, strict=True):
+        for parameter, total in zip(self.parameters, totals, strict=True):
             parameter.grad = total
         share = micro.shares(result)["loss"]
-        for parameter, total, gradient in zip(self._parameters, totals, gradients, strict=True):
+        for parameter, total, gradient in zip(self.parameters, totals, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = gradient * share if total is None else total.add_(gradient * share)
         if micro.is_last and (penalty := self.plain.penalty()) is not None and penalty.requires_grad:
@@ -138,10 +138,10 @@ class FastStep:
 
     def _with_the_same_masks(self, recompute: Callable[[], Result]) -> Result:
         """A line search or a sharpness-aware step needs the same dropout at each point."""
-        step = self._masks.step
-        self._masks.step -= 1
+        step = self.masks.step
+        self.masks.step -= 1
         result = recompute()
-        self._masks.step = step
+        self.masks.step = step
         self.watch.before_user_code()  # the optimizer goes on, and may keep these gradients
         return result
 

@@ -47,6 +47,7 @@ class TraceCache:
         version: Rises whenever the guards find a change.
         replayed: The number of calls that a replay has served.
         refusal: The latest reason for which a call could not be replayed.
+        is_deferred: Set this while a recording would not be used for long.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class TraceCache:
         self._replays: dict[Hashable, Replay] = {}
         self._seen: dict[Hashable, int] = {}
         self._calls = self._recordings_made = self._dropped = 0
-        self._can_record = self._is_rewritten = self._has_failed_check = False
+        self.is_deferred = self._can_record = self._is_rewritten = self._has_failed_check = False
 
     def is_pure(self) -> bool:
         """Whether the code is pure. The guards are checked first, if anything may have changed."""
@@ -112,8 +113,8 @@ class TraceCache:
             except (RuntimeError, IndexError):
                 if self.masks or replay.changes_state:  # otherwise the real call can say what is wrong with the batch
                     raise
-            return self._real_call(batch)
-        return self._record(key, batch, inputs) if self._is_worth_recording(key, inputs) else self._real_call(batch)
+            return self.real_call(batch)
+        return self._record(key, batch, inputs) if self._is_worth_recording(key, inputs) else self.real_call(batch)
 
     def _inspect(self) -> None:
         try:
@@ -145,7 +146,7 @@ class TraceCache:
             self._can_record = False
 
     def _check(self, replay: Replay, batch: Batch, inputs: list[Tensor]) -> Any:
-        result = replay.check(inputs, lambda: self._real_call(batch))
+        result = replay.check(inputs, lambda: self.real_call(batch))
         if not replay.is_sound:
             self._has_failed_check = True
             self._forget()
@@ -162,8 +163,11 @@ class TraceCache:
             )
         )
 
-    def _real_call(self, batch: Batch, recorder: Recorder | None = None) -> Any:
-        code = self.code
+    def real_call(
+        self, batch: Batch, recorder: Recorder | None = None, function: Callable[[Batch], Any] | None = None
+    ) -> Any:
+        """Another `function` may only add to the work of the cache's own."""
+        code, function = self.code, function or self.function
         assert code is not None
         if not code.is_certain:
             self.watch.before_user_code()
@@ -175,10 +179,10 @@ class TraceCache:
                     stack.enter_context(UnseenReads(recorder))
             if self._is_rewritten:
                 with Rewrites(self.masks, recorder.call_each_time if recorder else lambda get: get()) as rewrites:
-                    result = self.function(batch)
+                    result = function(batch)
                 result = map_tensors(rewrites.in_usual_layout, result)
             else:
-                result = self.function(batch)
+                result = function(batch)
         if refusals:
             self.code, self.refusal = None, str(refusals[0])
         return result
@@ -193,7 +197,7 @@ class TraceCache:
         self._seen[key] += 1
         is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
         has_room = len(self._replays) < MOST_RECORDINGS
-        if not (self.code and self._can_record and is_earned and has_room):
+        if not (self.code and self._can_record and is_earned and has_room) or self.is_deferred:
             return False
         trained = [tensor for tensor in self.code.guards.tensors.values() if self.masks and tensor.requires_grad]
         if sum(tensor.nbytes for tensor in (*inputs, *trained)) > MOST_BYTES:
@@ -210,7 +214,7 @@ class TraceCache:
         self._recordings_made += 1
         inputs = [tensor.detach() for tensor in inputs]  # x and y may be one object now, and two later
         copies, fixed = [tensor.clone() for tensor in inputs], list(code.guards.tensors.values())
-        result = self._real_call(with_leaves(batch, inputs), recorder := Recorder(inputs, fixed))
+        result = self.real_call(with_leaves(batch, inputs), recorder := Recorder(inputs, fixed))
         recording = recorder.finish(result)
         if recording and self.code and code.guards.check() is Change.NOTHING:
             self._replays[key] = Replay(recording, copies, fixed, self.device, self.masks is not None, code.may_catch)
