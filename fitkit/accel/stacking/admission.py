@@ -1,0 +1,60 @@
+"""Which fits can be stacked. Each function gives the reason why one cannot, or `None`."""
+
+from torch import nn, optim
+
+from fitkit._utils import private
+from fitkit._utils.snapshot import tensors_of
+from fitkit.accel.known import is_patch
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.sources import ReadAhead
+from fitkit.accel.step import FastStep
+from fitkit.data.forms import DEFAULT_BATCH_SIZE
+from fitkit.engine.loop import FitLoop
+from fitkit.objectives.metric_functions import PerBatch
+
+# These treat each weight by itself, and keep nothing but a count of steps and a value or two for each weight.
+OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad)
+STEP_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_optimizer_step")
+MOST_WORK = 1 << 24  # the bytes of the parameters times the rows of a batch
+TOO_FEW = "too few other fits were like it, or too few steps were left, for a stack to pay"
+TOO_LARGE = "it is so large that a stack would save nothing"
+
+
+def is_small(module: nn.Module) -> bool:
+    """Whether it might be stacked at the usual batch size."""
+    return sum(tensor.nbytes for tensor in tensors_of(module).values()) * DEFAULT_BATCH_SIZE <= MOST_WORK
+
+
+def why_not_at_all(loop: FitLoop) -> str | None:
+    setup, options, train = loop.setup, loop.setup.options, loop.data.train
+    reasons = {
+        "compile was given fast=False": not options.fast,
+        "it is for the CPU and one process": setup.device.type != "cpu" or loop.dist.size > 1,
+        "it does not combine with train_step, augment, accumulate, precision, torch_compile or steps_per_epoch": (
+            options.has_own_step or options.augment or options.accumulate > 1 or options.precision
+        )
+        or (options.torch_compile or loop.config.steps_per_epoch),
+        "it needs arrays, with a label in every row": type(train) is not ReadAhead
+        or train.plain.table.has_ignored_rows,
+        "a callback, a scheduler or the display acts on each batch": any(map(loop.callbacks.hooks, STEP_HOOKS)),
+        "a metric must see each batch": any(isinstance(each, PerBatch) for each in setup.objective.metrics.values()),
+        "it needs one optimizer, which is exactly SGD, Adam, AdamW, RMSprop or Adagrad": (
+            len(setup.optimizers.by_glob) > 1 or type(setup.optimizers.first) not in OPTIMIZERS
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def why_not_now(loop: FitLoop, step: FastStep) -> str | None:
+    """Once the fit has trained, and so has made its lazy layers."""
+    cache, optimizer = step.cache, loop.setup.optimizers.first
+    if not cache.is_pure() or cache.code is None:
+        return cache.refusal
+    if cache.parameter_bytes * (loop.data.train.batch_size or 1) > MOST_WORK:
+        return TOO_LARGE
+    if not cache.code.is_certain:
+        place, doubt = next(iter(cache.code.doubts.items()), (None, "it is watched in each real call"))
+        return str(Refusal(f"every line must be known to be harmless, but {doubt}", place))
+    if private.is_step_observed(optimizer) or is_patch(type(optimizer).step):
+        return "the optimizer has hooks"
+    return None
