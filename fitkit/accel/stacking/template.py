@@ -1,0 +1,131 @@
+"""One member's recording with all that is its own as inputs, and that recording over many members at once."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitkit._utils import private
+from fitkit.accel.codegen import as_function
+from fitkit.accel.masks import Supplier
+from fitkit.accel.passes import drop_detaches, drop_unused, optimize
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.recorder import Recorder
+from fitkit.accel.recording import Expectation, Node, Recording, Value, replace_values, values_in
+from fitkit.accel.stacking.admission import TOO_LARGE
+
+aten = torch.ops.aten
+MOST_BYTES = 2 << 20  # that one member's call makes
+# The factors of these may differ between members, as those of l1 and label_smoothing do.
+_SCALING: dict[object, Any] = {aten.mul.Tensor: aten.mul.Tensor, aten.mul.Scalar: aten.mul.Tensor}
+
+
+class Template:
+    """A recording whose inputs are the batch, the dropout masks, and then the member's `tensors`.
+
+    Attributes:
+        factors: The number that each of some nodes multiplies by, under the node's place.
+        signature: Equal for templates that differ only in those, and in their rates of dropout.
+    """
+
+    def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
+        drop_detaches(recording)
+        drop_unused(recording)
+        _check(recording.nodes)
+        own = {private.storage_id(tensor): (tensor, Value(tensor)) for tensor in tensors}
+        if len(own) < len(tensors):
+            raise Refusal("some of its tensors share their memory")
+
+        def as_input(value: Value) -> Value:
+            if value.constant is None or value.base is value:  # a literal is its own base
+                return value
+            tensor, given = own.get(private.storage_id(value.constant), (None, value))
+            if tensor is None or not value.constant.is_set_to(tensor):
+                raise Refusal("some of its tensors share their memory")
+            return given
+
+        masks = [node for node in recording.nodes if isinstance(node.operator, Supplier)]
+        self.suppliers: list[Any] = [node.operator for node in masks]
+        self.inputs = [*recording.inputs, *(node.results for node in masks), *(value for _, value in own.values())]
+        self.nodes = [node for node in recording.nodes if node not in masks]
+        for node in self.nodes:
+            node.args, node.kwargs = replace_values((node.args, node.kwargs), as_input)
+        self.output = replace_values(recording.output, as_input)
+        written = Recording([], self.nodes, None).written()
+        self.written = [tensor for tensor, value in own.values() if value in written]
+        self.factors = {place: node.args[1] for place, node in enumerate(self.nodes) if _is_scaling(node)}
+        self.signature = self._signature()
+
+    def _signature(self) -> str:
+        names: dict[Value, object] = {}
+
+        def name(value: Value) -> object:
+            literal = None if value.constant is None else value.constant.tolist()
+            return names.setdefault(value, (len(names), value.shape, value.dtype, literal))
+
+        calls = [
+            (str(node.operator), node.args[:1] if place in self.factors else node.args, node.kwargs, node.results)
+            for place, node in enumerate(self.nodes)
+        ]
+        return repr(replace_values((self.inputs, calls, self.output), name))
+
+
+def stacked(
+    templates: Sequence[Template],
+    inputs: list[Tensor],
+    tensors: list[Tensor],
+    outs: list[Tensor],
+    finish: Callable[[Any], Any],
+) -> Callable[..., Any]:
+    """A function of each member's batch and masks, such as `inputs`, which it may change as a real call would.
+
+    Args:
+        templates: One for each member.
+        inputs: Each has the members along its first axis, as all results do.
+        tensors: Likewise. The function reads them where they lie.
+        outs: The tensors that `finish` writes to.
+        finish: Is given the template's output, and recorded too.
+    """
+    first = templates[0]
+    if any(each.signature != first.signature for each in templates):
+        raise Refusal("its operations differ from those of the other fits")
+    nodes, lifted, tensors = list(first.nodes), [], list(tensors)
+    for place in first.factors:
+        if len(set(factors := [each.factors[place] for each in templates])) > 1:
+            tensors.append(torch.tensor(factors, dtype=nodes[place].results.dtype))
+            lifted.append(Value(tensors[-1][0]))
+            node = nodes[place]
+            nodes[place] = replace(node, operator=_SCALING[node.operator], args=(node.args[0], lifted[-1]))
+    outputs = values_in(first.output)
+    # Below autograd, the recorder would see `reshape` whole, and take it for a view even where it copies.
+    of_one = as_function(Recording([*first.inputs, *lifted], nodes, tuple(outputs)), torch.no_grad)
+    try:
+        with warnings.catch_warnings(), torch.no_grad(), Recorder(inputs, [*tensors, *outs]) as recorder:
+            warnings.simplefilter("error")  # torch warns where it would loop over the members
+            found = dict(zip(outputs, torch.vmap(of_one)(*inputs, *tensors), strict=True))
+            result = finish(replace_values(first.output, found.__getitem__))
+    except (RuntimeError, UserWarning) as error:
+        raise Refusal(f"torch.vmap cannot take one of its operators: {str(error).splitlines()[0]}") from error
+    if (recording := recorder.finish(result)) is None:
+        raise Refusal(str(recorder.refusal))
+    optimize(recording, kept_outputs=())
+    return as_function(recording)
+
+
+def _is_scaling(node: Node) -> bool:
+    return node.operator in _SCALING and type(node.args[1]) is float and node.results.dtype.is_floating_point
+
+
+def _check(nodes: list[Node]) -> None:
+    for node in nodes:
+        if isinstance(node.operator, Expectation):
+            raise Refusal("it goes by a value of a tensor", node.operator.place)
+        if node.has_tag(torch.Tag.nondeterministic_seeded):
+            raise Refusal("it draws other random numbers than the masks of ordinary dropout")
+        if node.operator is aten.convolution.default:
+            raise Refusal("convolutions run slower in a stack")
+    if sum(value.nbytes for node in nodes for value in values_in(node.results) if value.base is value) > MOST_BYTES:
+        raise Refusal(TOO_LARGE)

@@ -1,0 +1,159 @@
+"""The weights and optimizer state of a stack's members, side by side, and their update."""
+
+from collections.abc import Sequence
+from itertools import chain, groupby
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fitkit.accel.fused import FusedOptimizers
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.stacking.member import Member
+from fitkit.accel.watch import UserCodeWatch
+from fitkit.optim.optimizers import ALL, Optimizers
+
+T = TypeVar("T")
+ALL_ROWS = slice(None)
+
+
+def layout_of(member: Member) -> str:
+    """Equal for members whose tensors can lie side by side, and be updated by one optimizer."""
+    optimizer, trained = member.loop.setup.optimizers.first, list(chain(*member.trained))
+    places = {tensor: place for place, tensor in enumerate(member.tensors)}
+    if not trained or {*trained} != {tensor for tensor in places if tensor.requires_grad and tensor.grad is not None}:
+        raise Refusal("the optimizer does not hold all the parameters that have gradients")
+    if {(p.dtype, p.is_contiguous()) for p in trained} not in ({(torch.float32, True)}, {(torch.float64, True)}):
+        raise Refusal("it needs contiguous weights that are all float32 or all float64")
+    states = {
+        repr([(k, v.item() if k == "step" else v is None) for k, v in optimizer.state.get(p, {}).items()])
+        for p in trained
+    }
+    if len(states) > 1:
+        raise Refusal("its parameters have had different numbers of updates")
+    groups = [[places[p] for p in group] for group in member.trained]
+    return repr((type(optimizer), groups, states, [places[tensor] for tensor in member.constants()]))
+
+
+class Weights:
+    """Each member's tensors become rows of larger ones, so its own module and optimizer are always up to date.
+
+    Attributes:
+        tensors: Those of `Member.tensors`, each with the members along a new first axis.
+        gradients: A matrix for each parameter group, with a row for each member.
+    """
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members, first = members, members[0]
+        groups, states = (
+            [each.trained for each in members],
+            [each.loop.setup.optimizers.first.state for each in members],
+        )
+        self._used = [place for place, group in enumerate(groups[0]) if group]
+        self._moved: list[list[Tensor]] = [[] for _ in members]
+        self._matrices: list[Tensor] = []
+        self._groups: list[tuple[Tensor, dict[str, Tensor]]] = []
+        of_first, tensors = dict[Tensor, Tensor](), [each.tensors for each in members]
+        for place in self._used:
+            rows, keys = [own[place] for own in groups], states[0].get(groups[0][place][0], {})
+            state = {
+                key: self._joined([[own[p][key] for p in row] for own, row in zip(states, rows, strict=True)])
+                for key, value in keys.items()
+                if value is not None
+            }
+            self._groups.append((matrix := self._joined(rows), state))
+            of_first |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
+        constants = set(first.constants())
+        self.tensors = [
+            of_first[row[0]]
+            if row[0] in of_first
+            else torch.stack(row).detach()
+            if row[0] in constants
+            else self._joined([[tensor] for tensor in row]).view(len(members), *row[0].shape)
+            for row in zip(*tensors, strict=True)
+        ]
+        self.constants = [stack for stack, own in zip(self.tensors, tensors[0], strict=True) if own in constants]
+        of_optimizer = {id(matrix) for _, state in self._groups for matrix in state.values()}
+        self._checked = [matrix for matrix in self._matrices if id(matrix) not in of_optimizer]
+        self.gradients = [torch.zeros_like(matrix) for matrix, _ in self._groups]
+        self.trained = [[own[place] for place in self._used] for own in groups]
+        self._options: list[list[dict[str, Any]]] = [each.options() for each in members]
+        self._optimizers = self._optimizers_for_options()
+
+    def follow_options(self, live: dict[int, Member]) -> None:
+        options = [live[row].options() if row in live else own for row, own in enumerate(self._options)]
+        if options != self._options:
+            self._options = options
+            self._optimizers = self._optimizers_for_options()
+
+    def update(self) -> None:
+        self._optimizers.step([self._optimizers.first])
+
+    def count(self, steps: int) -> None:
+        for _, state in self._groups:
+            if "step" in state:
+                state["step"] += steps
+
+    def show_gradients(self, row: int, copy: bool = False) -> None:
+        """Put a member's own in `.grad`."""
+        for group, matrix in zip(self.trained[row], self.gradients, strict=True):
+            for parameter, part in zip(group, _views(matrix, row, group), strict=True):
+                parameter.grad = part.clone() if copy else part
+
+    def snapshot(self) -> list[Tensor]:
+        return [matrix.clone() for matrix in self._matrices]
+
+    def restore(self, snapshot: list[Tensor], rows: list[int] | slice = ALL_ROWS) -> None:
+        for matrix, saved in zip(self._matrices, snapshot, strict=True):
+            matrix[rows] = saved[rows]
+
+    def diverged(self) -> set[int]:
+        """A sum that overflows counts too. Alone, that member then finds that it is sound."""
+        sums = [matrix.sum(dim=1) for matrix in self._checked]
+        return set(sum(sums[1:], sums[0]).isfinite().logical_not().nonzero().flatten().tolist())
+
+    def release(self, row: int) -> None:
+        """Give a member memory of its own again."""
+        for tensor in self._moved[row]:
+            tensor.data = tensor.detach().clone()
+        self.show_gradients(row, copy=True)
+
+    def _joined(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
+        matrix = torch.cat([tensor.detach().reshape(-1) for row in rows for tensor in row]).view(len(rows), -1)
+        for place, row in enumerate(rows):
+            for tensor, view in zip(row, _views(matrix, place, row), strict=True):
+                tensor.data = view
+            self._moved[place] += row
+        self._matrices.append(matrix)
+        return matrix
+
+    def _optimizers_for_options(self) -> FusedOptimizers:
+        """An ordinary optimizer, with one parameter for each run of members that have the same options."""
+        groups, states = dict[str, Any](), dict[Tensor, Any]()
+        for place, (matrix, state), gradients in zip(self._used, self._groups, self.gradients, strict=True):
+            for rows, options in runs_of([own[place] for own in self._options]):
+                (parameter := nn.Parameter(matrix[rows])).grad = gradients[rows]
+                states[parameter] = {k: part[0, 0].clone() if k == "step" else part[rows] for k, part in state.items()}
+                groups.setdefault(repr(options), options | {"params": []})["params"].append(parameter)
+        optimizer = type(self.members[0].loop.setup.optimizers.first)(groups.values())  # type: ignore[call-arg]
+        optimizer.state.update(states)
+        fused = FusedOptimizers(Optimizers({ALL: optimizer}, {}, None), UserCodeWatch())
+        fused.static = [*self.gradients]
+        return fused
+
+
+def runs_of(values: Sequence[T]) -> list[tuple[slice, T]]:
+    """Each run of equal values, with the rows that it covers."""
+    runs = [(list(rows), value) for value, rows in groupby(range(len(values)), values.__getitem__)]
+    return [(slice(rows[0], rows[-1] + 1), value) for rows, value in runs]
+
+
+def _parts(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = matrix.split([tensor.numel() for tensor in like], dim=1)
+    return [part.view(len(matrix), *tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+
+
+def _views(matrix: Tensor, row: int, like: Sequence[Tensor]) -> list[Tensor]:
+    """Through NumPy each gets a storage of its own, so that saving or copying it does not take the whole matrix."""
+    array, start = matrix.numpy()[row], 0
+    return [torch.from_numpy(array[start : (start := start + t.numel())].reshape(t.shape)) for t in like]
