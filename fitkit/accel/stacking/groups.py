@@ -1,0 +1,96 @@
+"""Sorting the fits of an experiment into stacks, and running each stack for as long as it pays."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+from fitkit.accel.accelerator import OpenFit
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.stacking.admission import TOO_FEW
+from fitkit.accel.stacking.member import Member
+from fitkit.accel.stacking.stack import Stack
+from fitkit.accel.stacking.step import Templates
+from fitkit.accel.stacking.weights import layout_of
+from fitkit.data.batch import leaves
+
+MOST_MEMBERS = 128
+MOST_BYTES = 256 << 20  # of the fits that are under way together
+FEWEST_MEMBERS = 4
+FEWEST_STEPS = 1500  # over all members, to earn back a stack's recordings
+FREE_STACKS, EPOCHS_PER_STACK = 6, 8  # so that a member which keeps changing is not stacked anew each time
+FEWEST_LIVE, SPARE_ROWS = 0.6, 8  # of a stack's rows; a few that train for nobody cost less than a new stack
+
+
+def fit_together(
+    openings: Iterator[AbstractContextManager[OpenFit | None]], refusal: str | None, show: Callable[[float], object]
+) -> None:
+    """Run as many fits as may be in memory at once. The others are left in `openings`.
+
+    With a `refusal`, they run one by one. `show` is told how many fits' worth the unfinished ones have done.
+    """
+    members: list[Member] = []
+    with torch.enable_grad():
+        try:
+            for opening in openings:
+                members.append(Member(opening, refusal))
+                if (
+                    len(members) == MOST_MEMBERS
+                    or sum(member.bytes or MOST_BYTES + 1 for member in members) > MOST_BYTES
+                ):
+                    break
+            templates = Templates()
+            while waiting := [member for member in members if not member.is_done]:
+                for alike in _sorted(waiting, templates):
+                    _run(alike, templates, lambda: show(sum(member.share_done for member in members)))
+        except BaseException as error:
+            for member in members:
+                member.abort(error)
+            raise
+
+
+def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
+    """Those that can share a stack, in an order that puts equal batch sizes side by side."""
+    alike: dict[Hashable, list[Member]] = defaultdict(list)
+    for member in members:
+        try:
+            member.describe()
+            data, sizes = [member.data(place) for place in range(len(member.sources))], member.sizes()
+            forms = repr([member.layouts, [(part.shape[1:], part.dtype) for part in leaves(data)]])
+            template = templates.of(member, 0, [part[: sizes[0][0]] for part in leaves(data[0])])
+            alike[template.signature, layout_of(member), forms, tuple(map(len, sizes))].append(member)
+        except Refusal as refusal:
+            member.finish_alone(str(refusal))
+    return [sorted(each, key=Member.sizes) for each in alike.values()]
+
+
+def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], object]) -> None:
+    """Until all have finished, or have left the stack and wait for another."""
+    steps = sum((each.loop.config.epochs - each.loop.position.epoch + 1) * len(each.sizes()[0]) for each in members)
+    refusal = TOO_FEW if len(members) < FEWEST_MEMBERS or steps < FEWEST_STEPS else None
+    if any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members):
+        refusal = "something that it reads keeps changing"
+    stack = None if refusal else Stack(members, templates)
+    while (
+        stack
+        and len(stack.live) > 1
+        and (len(stack.live) >= min(FEWEST_LIVE * len(members), len(members) - SPARE_ROWS))
+    ):
+        try:
+            diverged = stack.train_epoch()
+        except Refusal as error:
+            refusal = str(error)
+            break
+        except (RuntimeError, IndexError):  # such as BCELoss's on NaN; alone, it shows whose fault that is
+            for member in list(stack.live.values()):
+                member.go_on(False)
+            break
+        for row, member in list(stack.live.items()):
+            member.go_on(row not in diverged)
+        after_epoch()
+    for member in list(stack.live.values()) if stack else members:
+        if refusal:
+            member.finish_alone(refusal)
+        else:
+            member.leave_stack()

@@ -1,0 +1,162 @@
+"""An epoch of training and validation for many members at once."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.recording import rebuilt
+from fitkit.accel.stacking.member import Member
+from fitkit.accel.stacking.step import NUMBER, StackedStep, Templates
+from fitkit.accel.stacking.weights import Weights, runs_of
+from fitkit.data.batch import leaves
+
+
+class Stack:
+    """Members with one signature. One that has left keeps its row, which goes on training for nobody.
+
+    Attributes:
+        live: The members that are still in it, by their rows.
+    """
+
+    def __init__(self, members: Sequence[Member], templates: Templates) -> None:
+        self.members, self.live, self.templates = members, dict(enumerate(members)), templates
+        self.weights, self._orders = Weights(members), dict[Hashable, Tensor | None]()
+        self.passes = [Pass(self, place) for place in range(len(members[0].sources))]
+        for row, member in self.live.items():
+            member.held = [part for each in self.passes for part in each.data_of(row)]
+            member.held += [constant[row] for constant in self.weights.constants]
+            member.leave, member.orders = partial(self._release, row), self._orders
+            member.stacks, member.company = member.stacks + 1, max(member.company, len(members))
+            member.settle()
+
+    def train_epoch(self) -> set[int]:
+        """Returns the rows that stopped being finite. Those are as they were before, as all are after an error."""
+        start, before = perf_counter(), self.weights.snapshot()
+        self._orders.clear()
+        self.weights.follow_options(self.live)
+        norms = {row: list[float]() for row, each in self.live.items() if each.loop.setup.options.clip_grad_norm}
+        capped = [
+            each.step.plain for each in self.live.values() if each.loop.setup.settings.rules.get("max_weight_norm")
+        ]
+        is_due = any(each.loop.validates(each.loop.position.epoch) for each in self.live.values())
+
+        def update() -> None:
+            for row, own in norms.items():
+                self.weights.show_gradients(row)
+                own.append(float(self.live[row].step.plain.clip(list(self.live[row].loop.setup.optimizers)) or 0))
+            self.weights.update()
+            for step in capped:
+                step.cap_norms()
+
+        try:
+            trained = self.passes[0].run(update)
+            validated = self.passes[1].run(lambda: None) if is_due and self.passes[1:] else {}
+        except BaseException:
+            self.weights.restore(before)
+            raise
+        self.weights.count(len(self.passes[0].plan))
+        diverged = self.weights.diverged() | {row for row in trained if not math.isfinite(sum(trained[row][0]["loss"]))}
+        if diverged := diverged & self.live.keys():
+            self.weights.restore(before, list(diverged))
+        seconds = (perf_counter() - start) / len(self.live)
+        for row in self.live.keys() - diverged:
+            member, (result, target, counts) = self.live[row], trained[row]
+            member.loop.metrics.add_joined(
+                result | {"grad_norm": norms[row]} if row in norms else result, target, counts
+            )
+            member.loop.stopwatch.seconds["step"] += seconds
+            member.validation = validated.get(row)
+            if member.runs_user_code:
+                self.weights.show_gradients(row, copy=True)
+        return diverged
+
+    def _release(self, row: int) -> None:
+        self.weights.release(row)
+        del self.live[row]
+
+
+class Pass:
+    """The batches of all members, for training (`place` 0) or validation (1). Equal data is held once.
+
+    Attributes:
+        plan: For each batch number, the runs of members whose batches begin at one row and have one size.
+    """
+
+    def __init__(self, stack: Stack, place: int) -> None:
+        self.stack, self.place = stack, place
+        distinct: list[list[Tensor]] = []
+        self._spans: list[slice] = []
+        for member in stack.members:
+            own = leaves(member.data(place))
+            same = next((n for n, each in enumerate(distinct) if all(map(torch.equal, each, own))), len(distinct))
+            distinct += [own] * (same == len(distinct))
+            self._spans.append(slice(first := sum(len(each[0]) for each in distinct[:same]), first + len(own[0])))
+        self._columns = [torch.cat(parts) for parts in zip(*distinct, strict=True)]
+        self._firsts = torch.tensor([[span.start] for span in self._spans])
+        self._sources = [member.sources[place] for member in stack.members]
+        self._alike = runs_of([source.plain.rows for source in self._sources])
+        self._in_order = torch.arange(max(rows for _, rows in self._alike))
+        self.plan: list[list[tuple[slice, slice]]] = []
+        sizes = [source.plain.sizes for source in self._sources]
+        for batches in zip(*(zip(accumulate(own, initial=0), own, strict=False) for own in sizes), strict=True):
+            self.plan.append([(members, slice(start, start + size)) for members, (start, size) in runs_of(batches)])
+        self._steps: dict[tuple[int, int, int], StackedStep] = {}
+        self._taken = 0
+
+    def data_of(self, row: int) -> list[Tensor]:
+        return [column[self._spans[row]] for column in self._columns]
+
+    def run(self, after_batch: Callable[[], None]) -> dict[int, Any]:
+        """For each live member, the arguments of `MetricAccumulator.add_joined`."""
+        orders = [self._in_order if source.order is None else source.order for source in self._sources]
+        rows, found, layout = pad_sequence(orders, batch_first=True) + self._firsts, list[Tensor](), None
+        for number, runs in enumerate(self.plan):
+            self._taken += 1
+            for members, batch in runs:
+                chosen = rows[members, batch]
+                flat = chosen.reshape(-1)
+                inputs = [
+                    column.index_select(0, flat).view(*chosen.shape, *column.shape[1:]) for column in self._columns
+                ]
+                if (key := (members.start, members.stop, chosen.shape[1])) not in self._steps:
+                    self._steps[key] = StackedStep(self.stack, self.place, members, inputs)
+                parts = self._steps[key](inputs, self._taken, number + 1)
+                if layout is None:
+                    layout = self._steps[key].layout
+                    found = [self._room_for(part, *rows.shape) for part in parts]
+                elif layout != self._steps[key].layout:
+                    raise Refusal("its results differ in form from batch to batch")
+                for whole, part in zip(found, parts, strict=True):
+                    whole[members, batch if isinstance(part, Tensor) and part.ndim > 1 else number] = part
+            after_batch()
+        each = _by_member(layout, map(self._of_each, leaves(layout), found), len(rows))
+        return {row: each[row] for row in self.stack.live}
+
+    def _of_each(self, form: str, whole: Tensor) -> Sequence[Any]:
+        if form == NUMBER:
+            return whole.tolist()
+        return [own for members, rows in self._alike for own in whole[members, :rows].unbind()]
+
+    def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
+        if isinstance(part, Tensor) and part.ndim > 1:
+            return part.new_empty(members, rows, *part.shape[2:])
+        return torch.empty(members, len(self.plan), dtype=torch.float64)
+
+
+def _by_member(layout: Any, parts: Iterator[Sequence[Any]], members: int) -> Sequence[Any]:
+    """The structure of `layout` for each member, from the values that each of its leaves has for all of them."""
+    if layout is None or isinstance(layout, str):
+        return [None] * members if layout is None else next(parts)
+    items = [_by_member(item, parts, members) for item in (layout.values() if type(layout) is dict else layout)]
+    rows = zip(*items, strict=True) if items else [()] * members
+    if type(layout) is dict:
+        return [dict(zip(layout, row, strict=True)) for row in rows]
+    return list(rows) if type(layout) is tuple else [rebuilt(layout, list(row)) for row in rows]

@@ -1,0 +1,163 @@
+"""One batch of each of many members, as one replay that is checked against a member's real call."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.recorder import Recorder
+from fitkit.accel.recording import Value
+from fitkit.accel.replay import ROUNDING
+from fitkit.accel.stacking.member import Member
+from fitkit.accel.stacking.template import Template, stacked
+from fitkit.data.batch import Batch, leaves, map_leaves, target_of, with_leaves
+
+if TYPE_CHECKING:
+    from fitkit.accel.stacking.stack import Stack
+
+CHECK_INTERVAL_GROWTH = 64
+NUMBER = "one number"  # the form of a result that has no entry for each row
+NEGLIGIBLE = 1e-6  # the gradient of a model that has converged is nothing but rounding
+
+
+class Templates:
+    """Makes one template for all members of a kin, for each form of batch."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Template] = {}
+
+    def of(self, member: Member, place: int, inputs: list[Tensor]) -> Template:
+        key = member.kin, place, tuple((part.shape, part.dtype) for part in inputs)
+        if key not in self._made:
+            inputs = [part.clone() for part in inputs]
+            recorder = Recorder(inputs, member.tensors)
+            if (recording := recorder.finish(real_call(member, place, inputs, 1, recorder))) is None:
+                raise Refusal(str(recorder.refusal))
+            self._made[key] = template = Template(recording, member.tensors)
+            if not {*template.written}.isdisjoint(member.constants()):
+                raise Refusal("it writes to a tensor that is neither a trained parameter nor a buffer")
+        return self._made[key]
+
+
+def real_call(member: Member, place: int, inputs: list[Tensor], number: int, recorder: Recorder | None = None) -> Any:
+    """What batch `number` of the epoch adds to the means, and its gradients. The call leaves no trace."""
+    objective, step = member.loop.setup.objective, member.step
+    cache = member.val_pass.compute.cache if place else step.cache
+
+    def function(batch: Batch) -> Any:
+        result = cache.function(batch) if place else cache.function(batch)[0]
+        scored = result, target_of(batch) if objective.metrics else None, objective.count(batch, result)
+        return scored, [] if place else [[p.grad for p in group] for group in member.trained if group]
+
+    with _without_trace(member), member.val_pass.plain.evaluating() if place else torch.enable_grad():
+        if not cache.is_pure():
+            raise Refusal(str(cache.refusal))
+        step.masks.step, step.masks.place = step.masks.step + number, 0
+        return cache.real_call(with_leaves(member.layouts[place], inputs), recorder, function)
+
+
+class StackedStep:
+    """Serves some rows of a stack at one size of batch.
+
+    Attributes:
+        layout: The structure of its results, with the form of each in its place.
+    """
+
+    def __init__(self, stack: "Stack", place: int, rows: slice, inputs: list[Tensor]) -> None:
+        self.stack, self.place, self.rows, weights = stack, place, rows, stack.weights
+        self.members, self._live = stack.members[rows], stack.live
+        models = [self._live.get(row) or next(iter(self._live.values())) for row in range(rows.start, rows.stop)]
+        examples = [part[0] for part in inputs]
+        self.templates = [stack.templates.of(member, place, examples) for member in models]
+        first, size = self.templates[0], inputs[0].shape[1]
+        self.layout = map_leaves(partial(_form, size), first.output[0])
+        self._masks = [_Masks(self, number) for number in range(len(first.suppliers))]
+        self._calls, self._next_check = 0, 1
+
+        def finish(output: Any) -> list[Any]:
+            for group, matrix in zip(output[1], weights.gradients, strict=False):
+                torch.cat([gradient.reshape(len(models), -1) for gradient in group], dim=1, out=matrix[rows])
+            return leaves(output[0])
+
+        if None in [gradient for group in first.output[1] for gradient in group]:
+            raise Refusal("a parameter has a gradient in only some batches")
+        before, masks = weights.snapshot(), [each.of_ones() for each in self._masks]
+        tensors = [tensor[rows] for tensor in weights.tensors]
+        self.run = stacked(self.templates, [*map(Tensor.clone, inputs), *masks], tensors, weights.gradients, finish)
+        weights.restore(before)
+
+    def __call__(self, inputs: list[Tensor], step: int, number: int) -> list[Any]:
+        """This is batch `number` of an epoch, and the stack's `step`th."""
+        self._calls += 1
+        masks = [each.of(step, number) for each in self._masks]
+        if self._calls < self._next_check:
+            return self.run(*inputs, *masks)  # type: ignore[no-any-return]
+        self._next_check *= CHECK_INTERVAL_GROWTH
+        live = [row for row in self._live if self.rows.start <= row < self.rows.stop]
+        real = {
+            row: real_call(
+                self._live[row], self.place, [part[row - self.rows.start].clone() for part in inputs], number
+            )
+            for row in (live if self._calls == 1 and not self.place else live[-1:])
+        }
+        parts: list[Any] = self.run(*inputs, *masks)
+        for row, (scored, gradients) in real.items():
+            own = [part[row - self.rows.start] if isinstance(part, Tensor) else part for part in parts]
+            own += [matrix[row] for matrix in self.stack.weights.gradients[: len(gradients)]]
+            expected = [*leaves(scored), *(torch.cat([each.flatten() for each in group]) for group in gradients)]
+            if not all(map(_is_close, own, expected)):
+                raise Refusal("a stacked step differed from a real call")
+        return parts
+
+
+class _Masks:
+    """Those of one dropout: for each member, what its own supplier would give."""
+
+    def __init__(self, step: StackedStep, number: int) -> None:
+        self.suppliers = [template.suppliers[number] for template in step.templates]
+        self.masks, first = [member.step.masks for member in step.members], self.suppliers[0]
+        self._scales = torch.tensor([[each.scale] for each in self.suppliers], dtype=first.dtype)
+        self._shape, self._first, self._block = (len(self.masks), *first.shape), 0, list[Tensor]()
+
+    def of_ones(self) -> Tensor:
+        return self._scales.new_ones(self._shape)
+
+    def of(self, step: int, number: int) -> Tensor:
+        if not 0 <= step - self._first < len(self._block):
+            pairs, count = zip(self.suppliers, self.masks, strict=True), self.suppliers[0].block_steps
+            kept = [supplier.kept(masks.key or 0, masks.step + number, count) for supplier, masks in pairs]
+            self._first, self._block = step, list(torch.stack(kept, dim=1).unbind())
+        return self._block[step - self._first].to(self._scales.dtype).mul_(self._scales).view(self._shape)
+
+
+@contextmanager
+def _without_trace(member: Member) -> Iterator[None]:
+    module, masks = member.loop.setup.module, member.step.masks
+    state, gradients = masks.state_dict(), {p: p.grad for p in member.step.parameters}
+    buffers = {buffer: buffer.clone() for buffer in module.buffers()}
+    try:
+        yield
+    finally:
+        masks.load_state_dict(state)
+        for buffer, saved in buffers.items():
+            buffer.copy_(saved)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+
+def _form(size: int, part: Any) -> object:
+    if not isinstance(part, Value) or not part.shape:
+        return NUMBER
+    if part.shape[0] != size:
+        raise Refusal("an output does not have one entry for each row")
+    return f"{part.shape[1:]} {part.dtype}"
+
+
+def _is_close(found: Any, expected: Any) -> bool:
+    found, expected = (torch.as_tensor(each).detach().double() for each in (found, expected))
+    margin = ROUNDING * float(expected.abs().max()) + NEGLIGIBLE
+    return not expected.isfinite().all() or torch.allclose(found, expected, rtol=0, atol=margin)
