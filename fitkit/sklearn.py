@@ -17,8 +17,9 @@ from fitkit.data.forms import BatchSize
 from fitkit.data.leaks import check_not_timed
 from fitkit.engine.callback_list import Callbacks
 from fitkit.ensemble import Ensemble
-from fitkit.experiments.fits import Recipe, Task, run_fits
+from fitkit.experiments.fits import Recipe, Task
 from fitkit.experiments.folds import Fold, Part, k_folds
+from fitkit.experiments.running import run_fits
 from fitkit.model import Model
 from fitkit.objectives.metrics import MetricsLike
 from fitkit.optim.building import OptimizerLike
@@ -103,7 +104,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             options["callbacks"] = [self.callbacks, EarlyStopping(patience=PATIENCE, min_delta=MIN_DELTA)]
         if len(folds) > 1 and self.callbacks:
             recipe.check(type(self).__name__)
-        trials = list(run_fits([Task(recipe, fold, is_scored=False) for fold in folds], 1, type(self).__name__, 0))
+        trials = list(
+            run_fits([Task(recipe, fold, is_scored=False) for fold in folds], 1, type(self).__name__, 0).values()
+        )
         if any(trial.history.stop_reason == "diverged" for trial in trials):
             raise FloatingPointError("Training stopped being finite. Try a smaller lr.")
         if (found := trials[0].model.predict(X[:2]).shape[1:]) != (n_outputs,):

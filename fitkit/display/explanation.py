@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fitkit.display.text import encodable, format_duration, printable
+from fitkit._utils.names import abridged
+from fitkit.display.text import count_of, encodable, format_duration, printable
 from fitkit.outcome import Shortcut
 
 PARTS = ("data", "step", "validation", "callbacks", "other")
@@ -44,3 +45,20 @@ class Explanation:
             parts = [*textwrap.wrap(reason, WIDTH - len(start)), *[f"({place}"] * bool(bracket)]
             lines.append(start + f"\n{' ' * len(start)}".join(parts))
         return encodable("\n".join(lines))
+
+
+class SweepExplanation(str):
+    """Text that says which fits of an experiment trained together, and why the others did not. Print it."""
+
+    @classmethod
+    def of(cls, by_variant: Mapping[str, Sequence[Shortcut]]) -> "SweepExplanation":
+        fits = [(name, each) for name, own in by_variant.items() for each in own]
+        lines = [f"{sum(each.ran for _, each in fits)} of {count_of(len(fits), 'fit')} trained together, in stacks."]
+        for reason in dict.fromkeys(each.note for _, each in fits if not each.ran):
+            names = [name for name, each in fits if each.note == reason]
+            which = f" of {abridged(dict.fromkeys(names))}" * (len(by_variant) > 1)
+            why, bracket, place = printable(f"{count_of(len(names), 'fit')}{which} ran alone: {reason}").partition(" (")
+            lines += [*textwrap.wrap(why, WIDTH, subsequent_indent="  "), *[f"  ({place}"] * bool(bracket)]
+        return cls(encodable("\n".join(lines)))
+
+    __repr__ = str.__str__

@@ -1,7 +1,6 @@
 """Does a change help? The same folds and seeds with and without it."""
 
 from collections.abc import Iterable
-from itertools import islice
 from numbers import Real
 
 from typing_extensions import Unpack
@@ -11,10 +10,11 @@ from fitkit.callbacks.monitor import Mode
 from fitkit.data.forms import Data, check_repeatable
 from fitkit.data.loaders import length_of
 from fitkit.data.split import By, Groups
-from fitkit.experiments.fits import Build, FitOptions, Recipe, Task, run_fits
+from fitkit.experiments.fits import Build, FitOptions, Recipe, Task
 from fitkit.experiments.folds import folds_for_seeds, given_folds, seeds_of
 from fitkit.experiments.judging import Judge, sign_of
 from fitkit.experiments.report import Report
+from fitkit.experiments.running import Trials, run_fits
 from fitkit.experiments.variants import BASELINE, STOPPED_EARLY, Vary, variants_of
 
 
@@ -84,10 +84,20 @@ def compare(
         plan = {BASELINE: plan[BASELINE], STOPPED_EARLY: (baseline.with_stopper(), stopped)} | plan
 
     tasks = [Task(recipe, fold, keep_outputs=monitor != "val_loss") for recipe, own in plan.values() for fold in own]
-    trials = run_fits(tasks, jobs, "compare", fit_options.get("verbose", "auto"))
-    judge = Judge(monitor, sign, len(plan) - 1)
-    for name, (recipe, own) in plan.items():
-        judge.add(name, recipe, own, list(islice(trials, len(own))))
-    next(trials, None)  # which closes the progress bar
+    judge, unjudged = Judge(monitor, sign, len(plan) - 1), dict(enumerate(plan))
     is_watched = any(recipe.has_stopper and own[0].watched is own[0].scored for recipe, own in plan.values())
+
+    def collect(trials: Trials) -> None:
+        """Judge each variant whose fits are all there. The groups come in order, so the baseline is the first."""
+        for number, name in list(unjudged.items()):
+            places = range(number * len(folds), (number + 1) * len(folds))
+            if trials.keys() >= {*places} and (name == BASELINE or BASELINE in judge.rows):
+                judge.add(name, *plan[unjudged.pop(number)], [trials.pop(place) for place in places])
+
+    try:
+        run_fits(tasks, jobs, "compare", fit_options.get("verbose", "auto"), collect)
+    except KeyboardInterrupt as error:
+        collect(vars(error).get("trials", {}))
+        vars(error)["report"] = Report(judge, is_watched) if BASELINE in judge.rows else None
+        raise
     return Report(judge, is_watched)

@@ -16,12 +16,14 @@ from fitkit.data.batch import as_batch, leaves, map_leaves, with_leaves
 from fitkit.data.forms import Data, is_arrays
 from fitkit.data.predictions import Predictions
 from fitkit.data.split import By, Groups
+from fitkit.display.explanation import SweepExplanation
 from fitkit.display.tables import Table, Tabular
 from fitkit.display.text import count_of, format_value
 from fitkit.ensemble import Ensemble
-from fitkit.experiments.fits import Build, FitOptions, Recipe, Task, Trial, run_fits, score_fold
+from fitkit.experiments.fits import Build, FitOptions, Recipe, Task, Trial, score_fold
 from fitkit.experiments.folds import Fold, k_folds, seeds_of
 from fitkit.experiments.intervals import Estimates, Score
+from fitkit.experiments.running import Trials, run_fits
 from fitkit.history import History
 from fitkit.objectives.metrics import is_share
 from fitkit.objectives.readout import has_classes
@@ -68,17 +70,16 @@ def cross_validate(
     chosen = k_folds(data, whole_number("folds", folds, least=2), seeds_of(seeds), by, groups)
     if recipe.may_act_on_validation():
         chosen = [fold.with_own_watch() for fold in chosen]
-    trials = []
-    for trial in run_fits(
-        [Task(recipe, f) for f in chosen], jobs, "cross_validate", fit_options.get("verbose", "auto")
-    ):
-        trials.append(trial)
-        if trial.has_diverged:
+
+    def check(trials: Trials) -> None:
+        if diverged := [place for place, trial in trials.items() if trial.has_diverged]:
             raise FloatingPointError(
-                f"Training stopped being finite in fit {len(trials)} of {len(chosen)}. "
+                f"Training stopped being finite in fit {min(diverged) + 1} of {len(chosen)}. "
                 "Try a smaller lr, Model(net, preprocess=True) or clip_grad_norm=1.0."
             )
-    return CrossValidation(recipe, chosen, trials)
+
+    tasks, verbose = [Task(recipe, fold) for fold in chosen], fit_options.get("verbose", "auto")
+    return CrossValidation(recipe, chosen, list(run_fits(tasks, jobs, "cross_validate", verbose, check).values()))
 
 
 class CrossValidation(Ensemble, Tabular):
@@ -127,6 +128,10 @@ class CrossValidation(Ensemble, Tabular):
         return with_leaves(
             layout, [(total.T / np.where(times > 0, times, np.nan).astype(total.dtype)).T for total in sums]
         )
+
+    def explain(self) -> SweepExplanation:
+        """Which fits trained together, and why the others did not. Each of `models` has its own `explain` too."""
+        return SweepExplanation.of({"": [trial.stacking for trial in self._trials]})
 
     def to_pandas(self) -> "DataFrame":
         """One row for each fold: its seed's number, its epochs, its training loss and its scores."""

@@ -1,10 +1,8 @@
-"""Running the fits of an experiment."""
+"""One fit of an experiment: how to make it, and how to score it."""
 
-import copy
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
@@ -12,9 +10,9 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fitkit._utils.checks import require, whole_number
+from fitkit._utils.checks import whole_number
 from fitkit._utils.devices import choose_device
-from fitkit._utils.rng import ONE_FIT_AT_A_TIME, RNGState, derive_seed
+from fitkit._utils.rng import RNGState, derive_seed
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.evaluate import Evaluate
 from fitkit.callbacks.live_plot import LivePlot
@@ -23,10 +21,9 @@ from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.time_limit import TimeLimit
 from fitkit.callbacks.weight_averaging import WeightAveraging
 from fitkit.callbacks.weight_norm_logger import WeightNormLogger
-from fitkit.data.forms import BatchSize, is_arrays
+from fitkit.data.forms import BatchSize
 from fitkit.data.preprocessing.preprocessor import Survey
 from fitkit.data.rows import Collate
-from fitkit.display.fit_counter import counting_fits
 from fitkit.display.progress import Verbose
 from fitkit.engine.callback_list import Callbacks, flatten
 from fitkit.experiments.folds import Fold
@@ -34,6 +31,7 @@ from fitkit.history import History
 from fitkit.model import Model
 from fitkit.objectives.class_weights import ClassWeightSpec
 from fitkit.optim.settings import HAS_DROPOUT
+from fitkit.outcome import STACKED, Shortcut
 from fitkit.row_scores import RowScores
 
 Build: TypeAlias = Callable[[], Model]
@@ -153,6 +151,13 @@ class Trial(NamedTuple):
     constant_loss: float | None = None
 
     @property
+    def stacking(self) -> Shortcut:
+        return next(
+            (each for each in self.model.explain().shortcuts if each.name == STACKED),
+            Shortcut(STACKED, False, "its Model overrides fit"),
+        )
+
+    @property
     def has_diverged(self) -> bool:
         return self.scores is None or not math.isfinite(self.train_loss + self.scores.means["loss"])
 
@@ -164,51 +169,10 @@ class Task(NamedTuple):
     fold: Fold
     is_scored: bool = True
     keep_outputs: bool = True
+    survey: Survey | None = None
 
 
-def run_fits(tasks: Sequence[Task], jobs: int, label: str, verbose: Verbose) -> Iterator[Trial]:
-    """The trials in order, each as soon as it is done, so that the caller need not keep every model."""
-    surveys = {key: _survey(task) for key, task in {id(task.recipe.build): task for task in tasks}.items()}
-    arguments = [(task, surveys[id(task.recipe.build)], torch.get_num_threads()) for task in tasks]
-    with counting_fits(label, len(tasks), verbose) as count_one:
-        if jobs == 1:
-            trials = (_fit(*each) for each in arguments)
-        else:
-            joblib = require("joblib", f"{label}(jobs=...)")
-            with _sleeping_threads():
-                trials = joblib.Parallel(jobs, return_as="generator")(joblib.delayed(_fit)(*each) for each in arguments)
-        for trial in trials:
-            count_one()
-            yield trial
-
-
-def _fit(task: Task, survey: Survey | None, threads: int) -> Trial:
-    recipe, fold = task.recipe, task.fold
-    with ONE_FIT_AT_A_TIME:
-        if torch.get_num_threads() != threads:  # sums are rounded differently on another number of threads
-            torch.set_num_threads(threads)
-        model, train = recipe.built(fold.seed), fold.train.taken()
-        if survey:
-            model.adopt(survey)
-        options = {**recipe.options, "callbacks": copy.deepcopy(recipe.callbacks)}
-        options["verbose"] = 0 if options.get("verbose", "auto") == "auto" else options["verbose"]
-        with RNGState(model.device, getattr(train, "generator", None)).seeded(fold.seed):
-            try:
-                history = model.fit(train, fold.watched.taken(), seed=fold.seed, **options)
-            except FloatingPointError:
-                assert model.history is not None
-                return Trial(model, model.history)
-        model.module.zero_grad()
-        if not task.is_scored:
-            return Trial(model, history)
-        of_train = _scores(model, train, recipe.reading, False)
-        scores = score_fold(model, recipe, fold, task.keep_outputs)
-        if not task.keep_outputs:
-            scores.batches = []
-        return Trial(model, history, scores, of_train.means["loss"], of_train.constant_loss())
-
-
-def _scores(model: Model, data: Any, reading: Mapping[str, Any], keep_outputs: bool) -> RowScores:
+def scores_of(model: Model, data: Any, reading: Mapping[str, Any], keep_outputs: bool) -> RowScores:
     """Under one seed for all fits, so that even a shuffled loader gives its rows in one order."""
     with RNGState(model.device, getattr(data, "generator", None)).seeded(0):
         return model.evaluate_rows(data, keep_outputs=keep_outputs, **reading)
@@ -217,35 +181,15 @@ def _scores(model: Model, data: Any, reading: Mapping[str, Any], keep_outputs: b
 def score_fold(model: Model, recipe: Recipe, fold: Fold, keep_outputs: bool) -> RowScores:
     """A loss that gives only means is taken row by row, if that adds up to what whole batches give."""
     data, reading, has_groups = fold.scored.taken(), recipe.reading, fold.groups is not None
-    scores = _scores(model, data, reading, keep_outputs)
+    scores = scores_of(model, data, reading, keep_outputs)
     if len(np.unique(scores.units)) < len(scores.units) and (has_groups or len(scores.units) <= MOST_SINGLE_ROWS):
         with suppress(ValueError, RuntimeError, IndexError):  # some losses need several rows
-            single = _scores(model, data, {**reading, "batch_size": 1}, False)
+            single = scores_of(model, data, {**reading, "batch_size": 1}, False)
             if math.isclose(single.means["loss"], scores.means["loss"], rel_tol=1e-3):
                 return replace(scores, totals=single.totals, counts=single.counts, units=single.units)
     return scores
 
 
-def _survey(task: Task) -> Survey | None:
-    """Over all rows, so that an error also counts them as the user does."""
-    recipe, data = task.recipe, task.fold.train.data
-    if task.fold.train.rows is None or not is_arrays(data) or recipe.options.get("collate_fn"):
-        return None
-    return recipe.built(0).survey(data, check_finite=recipe.options.get("check_finite", True))
-
-
 def _changeable(model: Model) -> set[object]:
     layers = {layer for layer in model.module.modules() if isinstance(layer, HAS_DROPOUT)}
     return {*layers, *model.module.buffers(), *(p for p in model.module.parameters() if p.requires_grad)}
-
-
-@contextmanager
-def _sleeping_threads() -> Iterator[None]:
-    """Workers start with this environment. Threads that spin while they wait would starve each other."""
-    is_chosen = "OMP_WAIT_POLICY" in os.environ
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    try:
-        yield
-    finally:
-        if not is_chosen:
-            del os.environ["OMP_WAIT_POLICY"]

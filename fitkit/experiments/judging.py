@@ -17,6 +17,7 @@ from fitkit.experiments.variants import BASELINE, STOPPED_EARLY
 from fitkit.history import History
 from fitkit.model import Model
 from fitkit.objectives.metrics import direction_of
+from fitkit.outcome import Shortcut
 
 ROUNDING = 1e-5  # of a loss: float32 sums differ by less
 LEAST_LEARNT = 0.005  # of a constant prediction's loss
@@ -51,6 +52,7 @@ class Judge:
         self.rows: dict[str, dict[str, Any]] = {}
         self.histories: dict[str, list[History]] = {}
         self.diverged: dict[str, int] = {}
+        self.stacking: dict[str, list[Shortcut]] = {}
         self.other_losses: list[str] = []
         self.best: tuple[str, CrossValidation] | None = None
         self._best_score = math.inf
@@ -60,6 +62,7 @@ class Judge:
 
     def add(self, name: str, recipe: Recipe, folds: Sequence[Fold], trials: Sequence[Trial]) -> None:
         self.histories[name] = [trial.history for trial in trials]
+        self.stacking[name] = [trial.stacking for trial in trials]
         self.diverged[name] = sum(trial.has_diverged for trial in trials)
         scores = [] if self.diverged[name] else [trial.scores for trial in trials if trial.scores]
         estimates = Estimates(folds, scores) if scores else None

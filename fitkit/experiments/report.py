@@ -8,6 +8,7 @@ import numpy as np
 from fitkit._utils.checks import require
 from fitkit._utils.names import abridged
 from fitkit._utils.types import AxesLike, PathLike
+from fitkit.display.explanation import SweepExplanation
 from fitkit.display.tables import Table, Tabular
 from fitkit.display.text import count_of, format_value
 from fitkit.experiments.cross_validation import CrossValidation
@@ -38,6 +39,7 @@ class Report(Tabular):
         self._best = judge.best[1] if judge.best else None
         self._monitor, self._sign, self._other_losses = judge.monitor, judge.sign, judge.other_losses
         self._stopper_saw_scored_rows = stopper_saw_scored_rows
+        self._stacking = {name: judge.stacking[name] for name in order}
 
     @property
     def best(self) -> CrossValidation:
@@ -45,6 +47,10 @@ class Report(Tabular):
         if self._best is None:
             raise ValueError("No variant has models to predict with, since the baseline diverged. Try a smaller lr.")
         return self._best
+
+    def explain(self) -> SweepExplanation:
+        """Which fits trained together, and why the others did not."""
+        return SweepExplanation.of(self._stacking)
 
     def to_pandas(self) -> "DataFrame":
         """One row per variant, the baseline first."""
