@@ -1,0 +1,328 @@
+"""Fits that train together, against the same fits run one by one."""
+
+import copy
+import os
+import random
+import re
+import signal
+from collections import Counter
+from unittest import mock
+
+import fuzz_stacks
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import assert_same_weights, classes, fit, model, with_forward
+from test_preprocessing import TwoHeads, people
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import fitkit
+from fitkit.accel.guards import Guards
+from fitkit.accel.stacking import groups, step
+from fitkit.accel.stacking.member import Member
+from fitkit.accel.stacking.stack import Stack
+from fitkit.accel.stacking.weights import Weights
+from fitkit.sklearn import Classifier
+
+DATA = classes(103)  # five folds of unequal size
+OPTIONS = {"epochs": 8, "batch_size": 16, "verbose": 0}
+
+
+@pytest.fixture(autouse=True)
+def even_short_fits_are_stacked(monkeypatch):
+    monkeypatch.setattr(groups, "FEWEST_STEPS", 0)
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """For each epoch that a stack trains: its rows, its live members, and the rows of data that it holds."""
+    seen, train = [], Stack.train_epoch
+
+    def spy(stack):
+        seen.append((len(stack.members), len(stack.live), len(stack.passes[0]._columns[0])))
+        return train(stack)
+
+    monkeypatch.setattr(Stack, "train_epoch", spy)
+    return seen
+
+
+def layers(width=8, batch_norm=False):
+    middle = [nn.BatchNorm1d(width)] * batch_norm
+    return nn.Sequential(nn.Linear(5, width, not batch_norm), *middle, nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 3))
+
+
+def both_ways(run, make):
+    """The fitted models of an experiment, which must not depend on whether they were stacked."""
+    found = []
+    for fewest in (groups.FEWEST_MEMBERS, 10**6):
+        built = []
+        with mock.patch.object(groups, "FEWEST_MEMBERS", fewest):
+            result = run(lambda *a: built.append(make(*a)) or built[-1])  # noqa: B023
+        found.append((result, [each for each in built if each.history]))
+    (result, together), (plain, alone) = found
+    assert str(plain.explain()).startswith("0 of")
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours.history.stop_reason == theirs.history.stop_reason
+        frames = (each.history.to_pandas().astype(float) for each in (ours, theirs))
+        pd.testing.assert_frame_equal(*frames, rtol=1e-3, atol=1e-5)
+        assert_same_weights(ours, theirs, tolerance=2e-4)
+    return result, together, alone
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_every_setting_is_an_axis(optimizer, batch_norm):
+    vary = {"lr": [0.02], "weight_decay": [0.1], "momentum": [0.5], "dropout": [0.5, 0], "l1": [0.01, 0.001]}
+    vary |= {"max_weight_norm": [0.5], "label_smoothing": [0.1, 0.3], "batch_size": [12]}
+    report, together, _ = both_ways(
+        lambda make: fitkit.compare(make, DATA, 0.2, vary, **OPTIONS),
+        lambda: model(layers(8, batch_norm).double(), optimizer, lr=0.01, no_decay=["bias"], metrics=["accuracy"]),
+    )
+    assert str(report.explain()) == f"{len(together)} of {len(together)} fits trained together, in stacks."
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        fitkit.Schedule(lr=fitkit.cosine(0.05, 0.001), weight_decay={4: 0.1}),
+        fitkit.Schedule(dropout={4: 0.5}, l1={6: 0.01}),
+        fitkit.ReduceLROnPlateau(patience=1, min_delta=0.05),
+        fitkit.WeightNormLogger(),
+        fitkit.Evaluate(other=classes(30, seed=1)),
+        fitkit.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(a=random.random(), b=np.random.rand())),
+    ],
+)
+def test_each_member_has_its_own_callbacks(callback):
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[callback], **OPTIONS),
+        lambda: model(layers(), lr=0.03),
+    )
+    assert str(result.explain()).startswith("5 of 5")
+
+
+def test_raw_tables_with_class_weights_and_with_two_heads():
+    frame, labels = people(123)
+
+    def make(net, *arguments, **options):
+        return fitkit.Model(net, "cpu", preprocess=True).compile("adam", *arguments, lr=0.01, **options)
+
+    weighted, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, (frame, labels), class_weight={"bad": 3}, **OPTIONS),
+        lambda: make(
+            nn.Sequential(nn.LazyLinear(8), nn.Dropout(), nn.Linear(8, 2)), "cross_entropy", metrics=["auroc"]
+        ),
+    )
+    targets = pd.DataFrame({"status": labels, "price": frame.age * 1000.0})
+    heads, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, (frame, targets), **OPTIONS),
+        lambda: make(TwoHeads(), {"status": "cross_entropy", "price": "mse"}, metrics={"price": ["mae"]}),
+    )
+    assert all(str(each.explain()).startswith("5 of 5") for each in (weighted, heads))
+
+
+def test_a_member_ends_as_an_ordinary_model(tmp_path):
+    _, together, alone = both_ways(lambda make: fitkit.cross_validate(make, DATA, **OPTIONS), lambda: model(layers()))
+    before = copy.deepcopy(together[1].module)
+    assert "7 of 8 epochs, in a stack of 5" in str(together[0].explain())
+    for each in (together[0], alone[0]):
+        each.save(tmp_path / "model.pt")
+        fit(each.load(tmp_path / "model.pt"), DATA, None, 3, seed=1)
+        assert all(p.untyped_storage().resizable() for p in each.module.parameters())
+    assert_same_weights(together[0], alone[0])
+    assert_same_weights(together[1].module, before, exactly=True)
+
+
+def test_a_hook_that_copies_the_weights_gets_only_its_own():
+    sizes = []
+
+    class Copying(fitkit.Callback):
+        def on_epoch_end(self, epoch, logs):
+            sizes.append(copy.deepcopy(self.model.module.state_dict())["0.bias"].untyped_storage().nbytes())
+
+    result = fitkit.cross_validate(lambda: model(layers()), DATA, callbacks=[Copying()], **OPTIONS)
+    assert str(result.explain()).startswith("5 of 5") and set(sizes) == {8 * 4}
+
+
+def test_members_that_stop_early_leave_the_stack(stacks):
+    options = OPTIONS | {"epochs": 200, "callbacks": [fitkit.EarlyStopping(patience=2)]}
+    _, together, _ = both_ways(
+        lambda make: fitkit.compare(make, DATA, 0.2, {"lr": [0.01, 0.03, 0.1]}, **options),
+        lambda: model(layers().double(), lr=0.3),
+    )
+    assert len({len(each.history.epoch) for each in together}) > 5 and len({rows for rows, *_ in stacks}) > 1
+    assert all(live >= min(0.6 * rows, rows - 8) for rows, live, _ in stacks)
+
+
+@pytest.mark.parametrize("loss", ["mse", "bce"])
+def test_a_member_that_diverges_spoils_no_other(loss):
+    def make():
+        ending = [nn.Sigmoid()] * (loss == "bce")  # whose loss raises on NaN
+        return model(nn.Sequential(nn.Linear(5, 1), *ending), "sgd", loss, lr=0.01)
+
+    wild = {"wild": {"weight_decay": 1000.0}}
+    data = DATA[0], (DATA[1] == 0).float()
+    report, together, _ = both_ways(lambda make: fitkit.compare(make, data, 0.2, wild, **OPTIONS), make)
+    assert report.diverged == {"baseline": 0, "wild": 5, "early stopping": 0}
+    assert all(len(history.epoch) >= 1 for history in report.histories["wild"])
+    assert all(parameter.isfinite().all() for each in together for parameter in each.module.parameters())
+
+
+def test_other_architectures_form_stacks_of_their_own(stacks):
+    def run(make):
+        vary = {"lr": [0.1], "wider": lambda: make(16), "normed": lambda: make(8, True)}
+        return fitkit.compare(make, DATA, 0.2, vary, callbacks=[fitkit.EarlyStopping(patience=9)], **OPTIONS)
+
+    both_ways(run, lambda *options: model(layers(*options).double()))
+    assert Counter(rows for rows, *_ in stacks) == {10: 7, 5: 14}
+
+
+def test_many_members_run_in_groups_that_hold_each_folds_data_once(stacks, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_MEMBERS", 20)
+    options = OPTIONS | {"epochs": 3, "callbacks": [fitkit.EarlyStopping()]}
+    vary = {"lr": np.linspace(0.01, 0.1, 9).tolist()}
+    report = fitkit.compare(lambda: model(layers()), classes(100), 0.2, vary, **options)
+    assert sorted(set(stacks)) == [(10, 10, 5 * 64), (20, 20, 5 * 64)] and len(report.rows) == 10
+    stacks.clear()
+    monkeypatch.setattr(groups, "MOST_BYTES", 50_000)
+    fitkit.compare(lambda: model(layers()), classes(100), 0.2, vary, **options)
+    assert 4 <= max(rows for rows, *_ in stacks) < 10
+
+
+def test_jobs_spread_the_stacks_with_the_same_results():
+    def run(jobs):
+        vary, options = {"dropout": [0.5], "lr": [0.1]}, OPTIONS | {"epochs": 40}
+        return fitkit.compare(lambda: model(layers().double()), DATA, 0.2, vary, jobs=jobs, **options)
+
+    one, two = run(1), run(2)
+    assert not str(two.explain()).startswith("0 of")
+    pd.testing.assert_frame_equal(one.to_pandas(), two.to_pandas(), rtol=1e-6)
+
+
+def test_the_estimators_folds_train_together(stacks):
+    X, y = (part.numpy() for part in DATA)
+    found = Classifier(random_state=0, epochs=10).fit(X, y).predict_proba(X)
+    with mock.patch.object(groups, "FEWEST_MEMBERS", 99):
+        np.testing.assert_allclose(found, Classifier(random_state=0, epochs=10).fit(X, y).predict_proba(X), atol=1e-4)
+    assert stacks[0][0] == 5
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_ctrl_c_keeps_the_fits_that_have_finished(fast):
+    reasons = []
+
+    class Timed(fitkit.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.stop_training = logs["lr"] < 0.05 and epoch == 3
+            if epoch == 6:
+                os.kill(os.getpid(), signal.SIGINT)
+
+        def on_train_end(self, logs):
+            reasons.append(self.model.history.stop_reason)
+
+    before = torch.get_rng_state(), torch.get_num_threads(), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fitkit.compare(
+            lambda: model(layers(), fast=fast), DATA, 0.2, {"lr": [0.01, 0.1]}, callbacks=[Timed()], **OPTIONS
+        )
+    assert [row["variant"] for row in caught.value.report.rows] == ["baseline", "lr=0.01", "early stopping"]
+    assert caught.value.report.best.predict(DATA[0]).shape == (103, 3)
+    assert Counter(reasons) == {"callback": 15, "interrupted": 5 if fast else 1}
+    assert torch.equal(before[0], torch.get_rng_state()) and torch.is_grad_enabled()
+    assert before[1:] == (torch.get_num_threads(), signal.getsignal(signal.SIGINT))
+
+
+def test_ctrl_c_in_cross_validate_keeps_the_models():
+    ended = []
+
+    def end(logs):
+        ended.append(logs)
+        if len(ended) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fitkit.cross_validate(model, DATA, callbacks=[fitkit.LambdaCallback(on_train_end=end)], **OPTIONS)
+    assert [len(each.history.epoch) for each in caught.value.models] == [8, 8]
+
+
+class OwnFit(fitkit.Model):
+    def fit(self, *arguments, **options):
+        return super().fit(*arguments, **options)
+
+
+def prints(self, x):
+    print(end="")
+    return self.b(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "reason"),
+    [
+        (lambda: model(with_forward(prints)), {}, r"uses print\s+\(.*test_stacking.py, line"),
+        (lambda: model(with_forward(lambda s, x: s.b(x + torch.randn_like(x)))), {}, "other random numbers"),
+        (lambda: model(with_forward(lambda s, x: s.b(x if x.max() < 99 else -x))), {}, "value of a tensor"),
+        (lambda: model(with_forward(lambda s, x: s.c(x[..., None])[..., 0], c=nn.Conv1d(5, 3, 1))), {}, "convolutions"),
+        (
+            lambda: model(with_forward(lambda s, x: s.c(x[:, None])[0][:, 0], c=nn.LSTM(5, 3, batch_first=True))),
+            {},
+            "vmap",
+        ),
+        (lambda: model(layers(40_000)), {}, "so large"),
+        (lambda: model(layers(), "nadam"), {}, "exactly SGD"),
+        (lambda: model(layers(), scheduler="one_cycle"), {}, "each batch"),
+        (lambda: model(layers(), accumulate=2), {}, "accumulate"),
+        (lambda: model(layers(), fast=False), {}, "fast=False"),
+        (lambda: model(layers(), metrics=[fitkit.per_batch(F.cross_entropy)]), {}, "a metric"),
+        (lambda: OwnFit(layers(), "cpu").compile("adam", "cross_entropy"), {}, "overrides fit"),
+        (lambda: model(layers()), {"folds": 2}, "too few"),
+        (lambda: model(layers()), {"data": TensorDataset(*DATA)}, "arrays"),
+        (lambda: model(layers()), {"verbose": 2}, "shows its own"),
+        (lambda: model(layers()), {"callbacks": fitkit.Schedule(dropout=fitkit.linear(0.1, 0.5))}, "changed"),
+    ],
+)
+def test_what_cannot_be_stacked_runs_alone_and_says_why(make, options, reason):
+    result, together, alone = both_ways(
+        lambda make: fitkit.cross_validate(make, **{"data": DATA, **OPTIONS, **options}), make
+    )
+    assert re.search(f"^0 of .* ran alone: .*{reason}", " ".join(result.explain().split()))
+    assert_same_weights(together[-1], alone[-1], exactly=True)
+
+
+def test_a_stack_that_differs_from_a_real_call_is_given_up(monkeypatch):
+    monkeypatch.setattr(Guards, "outline", lambda self: None)
+    report, *_ = both_ways(
+        lambda make: fitkit.compare(make, DATA, 0.2, {"l1": [0.1]}, **OPTIONS), lambda: model(layers(), l1=0.001)
+    )
+    assert "differed from a real call" in " ".join(report.explain().split())
+
+
+def test_the_bar_moves_while_a_stack_trains():
+    shown = []
+    openings = [fuzz_stacks.World(3, member).opening() for member in range(6)]
+    groups.fit_together(iter(openings), None, shown.append)
+    assert shown[0] == pytest.approx(6 * 2 / 9, abs=0.7) and len(shown) > 3
+
+
+def test_random_fits_in_a_stack_equal_the_same_fits_alone():
+    stacked, fired = zip(*map(fuzz_stacks.check, range(20)), strict=True)
+    assert sum(stacked) > 80 and len(sum(fired, Counter())) > 5
+
+
+FAULTS = {
+    "options stay as they were": (Weights, "follow_options", lambda self, live: None),
+    "steps are not counted": (Weights, "count", lambda self, steps: None),
+    "all members are kin": (Guards, "outline", lambda self: None),
+    "no change is noticed": (Member, "_can_pause", lambda self: not self.refusal and self._known is not None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    """The checks against real calls are off, so only the comparison with the fit alone can notice."""
+    monkeypatch.setattr(*FAULTS[fault])
+    monkeypatch.setattr(step, "_is_close", lambda *pair: True)
+    with pytest.raises(AssertionError, match="not close"):
+        for seed in range(30):
+            fuzz_stacks.check(seed)
