@@ -102,7 +102,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"A callback watches {watched[0]!r}. Give {type(self).__name__} val=0.2 or folds=5.")
         if len(folds) > 1 and not recipe.has_stopper:
             options["callbacks"] = [self.callbacks, EarlyStopping(patience=PATIENCE, min_delta=MIN_DELTA)]
-        if len(folds) > 1 and self.callbacks:
+        if len(folds) > 1 and (self.callbacks or self.module):
             recipe.check(type(self).__name__)
         trials = list(
             run_fits([Task(recipe, fold, is_scored=False) for fold in folds], 1, type(self).__name__, 0).values()

@@ -1,6 +1,7 @@
 """Fits that train together, against the same fits run one by one."""
 
 import copy
+import gc
 import os
 import random
 import re
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from support import assert_same_weights, classes, fit, model, with_forward
 from test_preprocessing import TwoHeads, people
 from torch import nn
@@ -252,6 +254,9 @@ class OwnFit(fitkit.Model):
         return super().fit(*arguments, **options)
 
 
+LARGE = torch.zeros(100_000, 5)
+
+
 def prints(self, x):
     print(end="")
     return self.b(x)
@@ -270,6 +275,9 @@ def prints(self, x):
             "vmap",
         ),
         (lambda: model(layers(40_000)), {}, "so large"),
+        (lambda: model(with_forward(lambda s, x: s.b(x + LARGE[0]))), {}, "so large"),
+        (lambda: model(with_forward(lambda s, x: s.b(s.a(x) if len(x) == 16 else x))), {}, "only some batches"),
+        (lambda: model(with_forward(lambda s, x: s.b(x + s.c), c=nn.Buffer(torch.ones(5).bfloat16()))), {}, "bfloat16"),
         (lambda: model(layers(), "nadam"), {}, "exactly SGD"),
         (lambda: model(layers(), scheduler="one_cycle"), {}, "each batch"),
         (lambda: model(layers(), accumulate=2), {}, "accumulate"),
@@ -288,6 +296,42 @@ def test_what_cannot_be_stacked_runs_alone_and_says_why(make, options, reason):
     )
     assert re.search(f"^0 of .* ran alone: .*{reason}", " ".join(result.explain().split()))
     assert_same_weights(together[-1], alone[-1], exactly=True)
+
+
+def test_large_data_is_not_copied_into_a_stack(monkeypatch):
+    monkeypatch.setattr(Member, "data", None)
+    X = sparse.random(200, 100_000, 1e-4, "csr", np.float32, 0)
+    result = fitkit.cross_validate(lambda: model(nn.Linear(100_000, 1), loss="mse"), (X, np.ones(200)), epochs=2)
+    assert "data is too large" in result.explain()
+
+
+def test_a_hook_that_clears_the_gradients_and_an_empty_buffer_are_no_obstacle():
+    class Clearing(fitkit.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.module.zero_grad()
+
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[Clearing()], **OPTIONS),
+        lambda: model(with_forward(lambda self, x: self.b(x), empty=nn.Buffer(torch.empty(0)))),
+    )
+    assert result.explain().startswith("5 of 5")
+
+
+@pytest.mark.parametrize("width", [8, 40_000])
+def test_finished_fits_are_freed_without_the_collector(width):
+    gc.collect()
+    gc.disable()
+    try:
+        fitkit.cross_validate(lambda: model(layers(width)), DATA, **OPTIONS | {"epochs": 3})
+        assert not [each for each in gc.get_objects() if type(each) in (Member, Stack)]
+    finally:
+        gc.enable()
+
+
+def test_an_estimator_refuses_one_module_for_all_folds():
+    net = layers()
+    with pytest.raises(ValueError, match="new module each time"):
+        Classifier(lambda *sizes: net).fit(*(part.numpy() for part in DATA))
 
 
 def test_a_stack_that_differs_from_a_real_call_is_given_up(monkeypatch):

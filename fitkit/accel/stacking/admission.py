@@ -16,6 +16,7 @@ from fitkit.objectives.metric_functions import PerBatch
 OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad)
 STEP_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_optimizer_step")
 MOST_WORK = 1 << 24  # the bytes of the parameters times the rows of a batch
+MOST_DATA_BYTES = 48 << 20
 TOO_FEW = "too few other fits were like it, or too few steps were left, for a stack to pay"
 TOO_LARGE = "it is so large that a stack would save nothing"
 
@@ -23,6 +24,11 @@ TOO_LARGE = "it is so large that a stack would save nothing"
 def is_small(module: nn.Module) -> bool:
     """Whether it might be stacked at the usual batch size."""
     return sum(tensor.nbytes for tensor in tensors_of(module).values()) * DEFAULT_BATCH_SIZE <= MOST_WORK
+
+
+def data_bytes(loop: FitLoop) -> int:
+    arrays = [source.plain for source in (loop.data.train, loop.data.val) if isinstance(source, ReadAhead)]
+    return sum(source.rows * source.table.row_bytes for source in arrays)
 
 
 def why_not_at_all(loop: FitLoop) -> str | None:
@@ -36,6 +42,7 @@ def why_not_at_all(loop: FitLoop) -> str | None:
         or (options.torch_compile or loop.config.steps_per_epoch),
         "it needs arrays, with a label in every row": type(train) is not ReadAhead
         or train.plain.table.has_ignored_rows,
+        "its data is too large to copy into a stack": data_bytes(loop) > MOST_DATA_BYTES,
         "a callback, a scheduler or the display acts on each batch": any(map(loop.callbacks.hooks, STEP_HOOKS)),
         "a metric must see each batch": any(isinstance(each, PerBatch) for each in setup.objective.metrics.values()),
         "it needs one optimizer, which is exactly SGD, Adam, AdamW, RMSprop or Adagrad": (
@@ -50,7 +57,10 @@ def why_not_now(loop: FitLoop, step: FastStep) -> str | None:
     cache, optimizer = step.cache, loop.setup.optimizers.first
     if not cache.is_pure() or cache.code is None:
         return cache.refusal
-    if cache.parameter_bytes * (loop.data.train.batch_size or 1) > MOST_WORK:
+    if (
+        sum(tensor.nbytes for tensor in cache.code.guards.tensors.values()) * (loop.data.train.batch_size or 1)
+        > MOST_WORK
+    ):
         return TOO_LARGE
     if not cache.code.is_certain:
         place, doubt = next(iter(cache.code.doubts.items()), (None, "it is watched in each real call"))

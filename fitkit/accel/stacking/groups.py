@@ -53,9 +53,15 @@ def fit_together(
 def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
     """Those that can share a stack, in an order that puts equal batch sizes side by side."""
     alike: dict[Hashable, list[Member]] = defaultdict(list)
+    taken: set[torch.Tensor] = set()
     for member in members:
         try:
+            if len(members) < FEWEST_MEMBERS:
+                raise Refusal(TOO_FEW)
             member.describe()
+            if not taken.isdisjoint(own := {*member.tensors} - {*member.constants()}):
+                raise Refusal("it shares a trained parameter or a buffer with another fit")
+            taken |= own
             data, sizes = [member.data(place) for place in range(len(member.sources))], member.sizes()
             forms = repr([member.layouts, [(part.shape[1:], part.dtype) for part in leaves(data)]])
             template = templates.of(member, 0, [part[: sizes[0][0]] for part in leaves(data[0])])
@@ -94,3 +100,5 @@ def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], 
             member.finish_alone(refusal)
         else:
             member.leave_stack()
+    if stack:
+        stack.passes.clear()  # they refer to it, and the cycle would keep its memory

@@ -14,7 +14,7 @@ from fitkit._utils.snapshot import tensors_of
 from fitkit.accel.accelerator import OpenFit
 from fitkit.accel.inference import FastPass
 from fitkit.accel.sources import ReadAhead
-from fitkit.accel.stacking.admission import TOO_FEW, why_not_at_all, why_not_now
+from fitkit.accel.stacking.admission import TOO_FEW, data_bytes, why_not_at_all, why_not_now
 from fitkit.accel.step import FastStep
 from fitkit.data.batch import Batch, leaves, map_leaves
 from fitkit.engine.divergence import FiniteGuard
@@ -121,7 +121,7 @@ class Member:
     def constants(self) -> list[Tensor]:
         """Those of its `tensors` that training does not change. They may be shared with other models."""
         own = {*self.loop.setup.module.buffers(), *chain(*self.trained)}
-        return [tensor for tensor in self.tensors if tensor not in own]
+        return [tensor for tensor in self.tensors if tensor not in own or not tensor.numel()]
 
     def read(self) -> list[Tensor]:
         return [*leaves([self.data(place) for place in range(len(self.sources))]), *self.constants()]
@@ -174,6 +174,7 @@ class Member:
                         loop.end_epoch()
             finally:
                 self.leave_stack()
+                loop.evaluators.by_prefix.clear()  # which would keep this member in a reference cycle
                 note = f"{self.stacked_epochs:,} of {loop.position.epoch:,} epochs, in a stack of {self.company}"
                 if not self.stacked_epochs:
                     note = self.refusal or "it ended, or changed, in every epoch that a stack could have trained"
@@ -238,13 +239,13 @@ class Member:
         if not self.refusal:
             self.step.cache.is_deferred = loop.position.step + (loop.batches.length or 0) <= MOST_DEFERRED_STEPS
         loop.train_epoch()
-        if not self.bytes:
-            arrays = [source.plain for source in self.accelerator.sources if isinstance(source, ReadAhead)]
-            weights = sum(tensor.nbytes for tensor in tensors_of(self.loop.setup.module).values())
-            self.bytes = COPIES_OF_WEIGHTS * weights + sum(source.rows * source.table.row_bytes for source in arrays)
         if not self.refusal:
             self.step.cache.is_deferred = False
             self.refusal = why_not_now(loop, self.step)
+        if not self.bytes:
+            code = None if self.refusal else self.step.cache.code
+            tensors = (code.guards.tensors if code else tensors_of(loop.setup.module)).values()
+            self.bytes = COPIES_OF_WEIGHTS * sum(each.numel() * each.itemsize for each in tensors) + data_bytes(loop)
         has_validated = not self.val_pass or loop.position.epoch >= loop.config.val_every
         if not self.refusal and has_validated and not self.step.plain_steps_left:
             groups = loop.setup.optimizers.groups

@@ -18,6 +18,8 @@ from fitkit.accel.stacking.step import NUMBER, StackedStep, Templates
 from fitkit.accel.stacking.weights import Weights, runs_of
 from fitkit.data.batch import leaves
 
+MOST_OUTPUT_BYTES = 128 << 20
+
 
 class Stack:
     """Members with one signature. One that has left keeps its row, which goes on training for nobody.
@@ -147,6 +149,8 @@ class Pass:
 
     def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
         if isinstance(part, Tensor) and part.ndim > 1:
+            if part[0, 0].nbytes * members * rows > MOST_OUTPUT_BYTES:
+                raise Refusal("the outputs that its metrics need are too large to keep for an epoch")
             return part.new_empty(members, rows, *part.shape[2:])
         return torch.empty(members, len(self.plan), dtype=torch.float64)
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -51,6 +52,8 @@ def real_call(member: Member, place: int, inputs: list[Tensor], number: int, rec
     def function(batch: Batch) -> Any:
         result = cache.function(batch) if place else cache.function(batch)[0]
         scored = result, target_of(batch) if objective.metrics else None, objective.count(batch, result)
+        if not place and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
+            raise Refusal("a parameter has a gradient in only some batches, or is not in the optimizer")
         return scored, [] if place else [[p.grad for p in group] for group in member.trained if group]
 
     with _without_trace(member), member.val_pass.plain.evaluating() if place else torch.enable_grad():
@@ -83,8 +86,6 @@ class StackedStep:
                 torch.cat([gradient.reshape(len(models), -1) for gradient in group], dim=1, out=matrix[rows])
             return leaves(output[0])
 
-        if None in [gradient for group in first.output[1] for gradient in group]:
-            raise Refusal("a parameter has a gradient in only some batches")
         before, masks = weights.snapshot(), [each.of_ones() for each in self._masks]
         tensors = [tensor[rows] for tensor in weights.tensors]
         self.run = stacked(self.templates, [*map(Tensor.clone, inputs), *masks], tensors, weights.gradients, finish)

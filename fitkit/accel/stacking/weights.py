@@ -21,8 +21,8 @@ def layout_of(member: Member) -> str:
     """Equal for members whose tensors can lie side by side, and be updated by one optimizer."""
     optimizer, trained = member.loop.setup.optimizers.first, list(chain(*member.trained))
     places = {tensor: place for place, tensor in enumerate(member.tensors)}
-    if not trained or {*trained} != {tensor for tensor in places if tensor.requires_grad and tensor.grad is not None}:
-        raise Refusal("the optimizer does not hold all the parameters that have gradients")
+    if not trained or not places.keys() >= {*trained} or any(each.dtype is torch.bfloat16 for each in places):
+        raise Refusal("it has bfloat16 tensors, or trains none of the module's")
     if {(p.dtype, p.is_contiguous()) for p in trained} not in ({(torch.float32, True)}, {(torch.float64, True)}):
         raise Refusal("it needs contiguous weights that are all float32 or all float64")
     states = {
