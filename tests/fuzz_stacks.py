@@ -70,6 +70,8 @@ class World:
             self.callbacks.append(fitkit.Schedule(**{name: {self.rng.randint(3, 6): self.rng.choice(SETTINGS[name])}}))
         if shared.random() < 0.7 and self.rng.random() < 0.6:
             edit = shared.choice(sorted(set(EDITS) - NEEDS_A_LOADER))
+            if edit == "clear state" and type(self.optimizer) is optim.Adagrad:  # older ones make it only once
+                edit = "lr"
             hook, visits = shared.choice(EPOCH_HOOKS), iter(range(1, EPOCHS + 1))
 
             def reach(*_):
