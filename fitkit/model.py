@@ -58,7 +58,7 @@ from fitkit.objectives.outputs import Outputs
 from fitkit.objectives.probing import probe
 from fitkit.objectives.readout import as_text, classes, in_users_units, probabilities
 from fitkit.optim.building import OptimizerLike, build_optimizers
-from fitkit.optim.optimizers import Optimizers
+from fitkit.optim.optimizers import Optimizers, ParameterNames
 from fitkit.optim.schedulers import SchedulerLike
 from fitkit.optim.settings import TABLE, Settings, SettingValue
 from fitkit.row_scores import RowEvaluator, RowScores
@@ -223,7 +223,7 @@ class Model:
         parameters = objective.parameters()
         optimizers = Optimizers(
             build_optimizers(optimizer, parameters, settings.get("lr")),
-            {parameter: name for name, parameter in parameters.items()},
+            ParameterNames(objective.parameters),
             GradScaler(self.device.type) if precision == "fp16" else None,
         )
         setup = TrainSetup(

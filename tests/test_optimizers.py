@@ -1,6 +1,7 @@
 """Several optimizers, and those of other packages, against the plain loop."""
 
 import copy
+import pickle
 
 import pytest
 import pytorch_optimizer
@@ -10,7 +11,18 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from recipes import IDS, THREE, Tagged, X, y
-from support import Interrupt, assert_same_weights, batches, by_hand, fit, model, network, weights, with_forward
+from support import (
+    Interrupt,
+    assert_same_weights,
+    batches,
+    by_hand,
+    classes,
+    fit,
+    model,
+    network,
+    weights,
+    with_forward,
+)
 from torch import nn, optim
 from torch.nn import functional as F
 
@@ -400,3 +412,22 @@ def test_epochs_that_a_resume_adds_must_make_an_update_too():
     train(2), train(2)
     with pytest.raises(ValueError, match="No update was made"):
         train(4)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_hook_may_hand_a_new_layer_to_the_optimizer(fast):
+    head, data = nn.Linear(8, 3), classes()
+
+    def swap(net, optimizer):
+        net[-1] = copy.deepcopy(head)
+        optimizer.add_param_group({"params": net[-1].parameters(), "lr": 0.1})
+
+    fitted = model(network(), "sgd", lr=0.01, fast=fast)
+    hook = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch == 2 and swap(fitted.module, fitted.optimizer))
+    fit(fitted, data, None, 3, [hook], shuffle=False)
+    optimizer = torch.optim.SGD((net := network()).parameters(), 0.01)
+    by_hand(net, optimizer, batches(*data, size=32), 1)
+    swap(net, optimizer)
+    by_hand(net, optimizer, batches(*data, size=32), 2)
+    assert_same_weights(fitted, net)
+    fit(pickle.loads(pickle.dumps(fitted)), data)

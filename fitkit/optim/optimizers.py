@@ -23,6 +23,18 @@ _SETTINGS = ("params", "param_names", "lr", "momentum", "betas", "weight_decay")
 LEAST_SCALE = 2.0**-24  # forty steps in a row have overflowed by then
 
 
+class ParameterNames(dict[Tensor, str]):
+    """Also names a parameter that the user hands to an optimizer later, as `add_param_group` does."""
+
+    def __init__(self, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
+        super().__init__({parameter: name for name, parameter in parameters().items()})
+        self._parameters = parameters
+
+    def __missing__(self, parameter: Tensor) -> str:
+        name = next((name for name, each in self._parameters().items() if each is parameter), "added")
+        return self.setdefault(parameter, f"{name} #{len(self)}" if name in self.values() else name)
+
+
 class Optimizers:
     """A model's optimizers, each under the glob of the parameters that it trains, and their loss scaler.
 
