@@ -89,6 +89,7 @@ class FusedUpdate:
         self._prepared_momenta: list[bool] = []
         self._prepared_as: list[object] = []
         self._aliases: list[tuple[Tensor, Tensor]] = []
+        self._twins: list[tuple[Tensor, Tensor]] = []  # the kernels' copies of the step counts, with their originals
         self._held: list[object] = []  # so that no other object can take one of their ids
 
     def is_torchs_own(self) -> bool:
@@ -147,17 +148,20 @@ class FusedUpdate:
         if self._kernels_checked_at == self.watch.runs:
             return False
         self._kernels_checked_at = self.watch.runs
+        for twin, counts in self._twins:
+            twin.copy_(counts, non_blocking=True)
         is_same = self._fingerprint(self._parts()) == self._prepared_as
         return not (is_same and all(starmap(Tensor.is_set_to, self._aliases)))  # `.data` may have been assigned
 
     def _prepare(self, which: list[object]) -> None:
         self._kernels = self._prepared_for = None
+        self._twins.clear()
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.optimizer.param_groups]
         groups = [(group, parameters) for group, parameters in groups if parameters]
         if all(not group["differentiable"] and group["foreach"] is None and _are_fusable(p) for group, p in groups):
-            kernels, make = [], _sgd if type(self.optimizer) is SGD else _adam
+            kernels, make = [], _sgd if type(self.optimizer) is SGD else partial(_adam, self._twins)
             for group, parameters in groups:
-                if make is _adam:
+                if make is not _sgd:
                     _begin_adam_state(self.optimizer, group, parameters)
                 states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
                 if (kernel := make(self.optimizer, group, parameters, states)) is None:
@@ -230,7 +234,13 @@ def _adam_keys(group: dict[str, Any]) -> list[str]:
     return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
 
 
-def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], states: list[Any]) -> Kernel | None:
+def _adam(
+    twins: list[tuple[Tensor, Tensor]],
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    parameters: list[Any],
+    states: list[Any],
+) -> Kernel | None:
     if (lists := _state_lists(parameters, states, *_adam_keys(group))) is None:
         return None
     means, squares, maxima = [*lists, []][:3]
@@ -242,7 +252,9 @@ def _adam(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any], st
     twin = counts.to(parameters[0].device, torch.float32, non_blocking=True)
     kernel_steps = twin.unbind()
     counters: list[Any] = [(counts.numpy(), torch.ones_like(counts).numpy()) if counts.is_cpu else (counts, 1)]
-    counters += [(twin, 1)] * (twin is not counts)
+    if twin is not counts:
+        counters.append((twin, 1))
+        twins.append((twin, counts))
     is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
     fused = private.fused_adamw if is_decoupled else private.fused_adam
 
