@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import sparse
-from support import assert_same_weights, classes, fit, model, with_forward
+from support import assert_same_weights, classes, fit, model, network, with_forward
 from test_preprocessing import TwoHeads, people
 from torch import nn
 from torch.nn import functional as F
@@ -146,6 +146,69 @@ def test_a_hook_that_copies_the_weights_gets_only_its_own():
 
     result = fitkit.cross_validate(lambda: model(layers()), DATA, callbacks=[Copying()], **OPTIONS)
     assert str(result.explain()).startswith("5 of 5") and set(sizes) == {8 * 4}
+
+
+class Restart(fitkit.Callback):
+    def on_epoch_end(self, epoch, logs):
+        for state in self.model.optimizer.state.values() if epoch == 3 else ():
+            for value in state.values():
+                value.zero_()
+
+
+class KeepsViews(fitkit.Callback):
+    def on_train_begin(self, logs):
+        self.weight = self.model.module[0].weight.data
+
+    def on_epoch_end(self, epoch, logs):
+        logs["seen"] = float(self.weight.sum())
+        self.weight[:, :2] = 0
+
+
+@pytest.mark.parametrize("callback", [Restart(), KeepsViews()])
+def test_a_hook_may_edit_the_count_of_steps_or_keep_a_view_of_the_weights(callback):
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[callback], **OPTIONS),
+        lambda: model(layers(), lr=0.03, max_weight_norm=1.0),
+    )
+    assert result.explain().startswith("5 of 5")
+
+
+def test_the_fused_update_follows_an_edit_of_a_count_that_it_keeps_a_twin_of():
+    torch.set_default_dtype(torch.float64)
+    try:
+        fast, plain = (model(network(), lr=0.03, fast=fast) for fast in (True, False))
+        for each in (fast, plain):
+            fit(each, DATA, None, 6, [Restart()], seed=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_weights(fast, plain)
+
+
+def attends(self, x):
+    steps = self.a(x)[:, None, :, None] * self.c.weight[:, 0]
+    return self.b(F.scaled_dot_product_attention(steps, steps, steps).mean((1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("make", "rows"),
+    [
+        (lambda: with_forward(attends, c=nn.Linear(1, 4)), 103),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)), 103),
+        (lambda: with_forward(lambda self, x: self.b(x - x.mean(0))), 243),  # 3 or 4 batches of validation
+        (layers, 60_000),  # one large merged batch of it
+    ],
+)
+def test_more_kinds_of_fit_are_stacked_in_silence(make, rows, capfd):
+    options = OPTIONS | ({"epochs": 2, "batch_size": 512} if rows > 1000 else {})
+    result, *_ = both_ways(lambda make: fitkit.cross_validate(make, classes(rows), **options), lambda: model(make()))
+    assert result.explain().startswith("5 of 5") and capfd.readouterr() == ("", "")
+
+
+def test_the_outputs_that_metrics_need_count_toward_the_size_of_a_group(stacks, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_BYTES", 10 << 20)
+    X, y = classes(2000)
+    fitkit.cross_validate(lambda: model(nn.Linear(5, 300), metrics=["accuracy"]), (X, y), seeds=2, epochs=2)
+    assert {rows for rows, *_ in stacks} == {4}
 
 
 def test_members_that_stop_early_leave_the_stack(stacks):
@@ -287,7 +350,7 @@ def prints(self, x):
         (lambda: model(layers()), {"folds": 2}, "too few"),
         (lambda: model(layers()), {"data": TensorDataset(*DATA)}, "arrays"),
         (lambda: model(layers()), {"verbose": 2}, "shows its own"),
-        (lambda: model(layers()), {"callbacks": fitkit.Schedule(dropout=fitkit.linear(0.1, 0.5))}, "changed"),
+        (lambda: model(layers()), {"callbacks": fitkit.Schedule(dropout=fitkit.linear(0.1, 0.5))}, "kept changing"),
     ],
 )
 def test_what_cannot_be_stacked_runs_alone_and_says_why(make, options, reason):

@@ -1,7 +1,8 @@
 """Every use of a torch name that is not public, in one place to check against a new torch."""
 
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -214,3 +215,14 @@ def is_caching_parametrizations() -> bool:
 def is_grad_mode_wrapper(function: Any) -> bool:
     """Whether this is what a decorator such as `torch.no_grad()` put around a function."""
     return function.__globals__.get("__name__") == "torch.utils._contextlib" and hasattr(function, "__wrapped__")
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Where vmap has no rule for an operator, it loops over the members, and would say so on stderr."""
+    switch = getattr(torch._C._functorch, "_set_vmap_fallback_warning_enabled", lambda is_on: None)
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)

@@ -63,7 +63,9 @@ def why_not_now(loop: FitLoop, step: FastStep) -> str | None:
     ):
         return TOO_LARGE
     if not cache.code.is_certain:
-        place, doubt = next(iter(cache.code.doubts.items()), (None, "it is watched in each real call"))
+        place, doubt = next(
+            iter(cache.code.doubts.items()), (None, "it uses something like NumPy, `.data` or an autograd Function")
+        )
         return str(Refusal(f"every line must be known to be harmless, but {doubt}", place))
     if private.is_step_observed(optimizer) or is_patch(type(optimizer).step):
         return "the optimizer has hooks"

@@ -31,16 +31,16 @@ def fit_together(
     With a `refusal`, they run one by one. `show` is told how many fits' worth the unfinished ones have done.
     """
     members: list[Member] = []
+    templates, room = Templates(), MOST_BYTES
     with torch.enable_grad():
         try:
             for opening in openings:
-                members.append(Member(opening, refusal))
-                if (
-                    len(members) == MOST_MEMBERS
-                    or sum(member.bytes or MOST_BYTES + 1 for member in members) > MOST_BYTES
-                ):
+                members.append(member := Member(opening, refusal))
+                _signature(member, templates)  # one that is refused finishes now, and holds no memory meanwhile
+                room -= member.bytes or MOST_BYTES
+                members = [each for each in members if not each.is_done]
+                if len(members) == MOST_MEMBERS or room <= 0:
                     break
-            templates = Templates()
             while waiting := [member for member in members if not member.is_done]:
                 for alike in _sorted(waiting, templates):
                     _run(alike, templates, lambda: show(sum(member.share_done for member in members)))
@@ -50,24 +50,32 @@ def fit_together(
             raise
 
 
+def _signature(member: Member, templates: Templates) -> Hashable:
+    """Equal for members that can share a stack. It is kept until the member trains again."""
+    if not member.is_done and member.signature is None:
+        try:
+            member.describe()
+            size, rows = member.sizes()[0][0], sum(map(sum, member.sizes()))
+            template = templates.of(member, 0, leaves(member.data(0, size)))
+            member.signature = template.signature, layout_of(member), member.form_of(0)
+            member.bytes += template.bytes + template.kept_bytes * rows // size
+        except Refusal as refusal:
+            member.finish_alone(str(refusal))
+    return member.signature
+
+
 def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
     """Those that can share a stack, in an order that puts equal batch sizes side by side."""
     alike: dict[Hashable, list[Member]] = defaultdict(list)
     taken: set[torch.Tensor] = set()
     for member in members:
-        try:
-            if len(members) < FEWEST_MEMBERS:
-                raise Refusal(TOO_FEW)
-            member.describe()
-            if not taken.isdisjoint(own := {*member.tensors} - {*member.constants()}):
-                raise Refusal("it shares a trained parameter or a buffer with another fit")
-            taken |= own
-            data, sizes = [member.data(place) for place in range(len(member.sources))], member.sizes()
-            forms = repr([member.layouts, [(part.shape[1:], part.dtype) for part in leaves(data)]])
-            template = templates.of(member, 0, [part[: sizes[0][0]] for part in leaves(data[0])])
-            alike[template.signature, layout_of(member), forms, tuple(map(len, sizes))].append(member)
-        except Refusal as refusal:
-            member.finish_alone(str(refusal))
+        if (signature := _signature(member, templates)) is None:
+            continue
+        if taken.isdisjoint(own := {*member.tensors} - {*member.constants()}):
+            alike[signature].append(member)
+        else:
+            member.finish_alone("it shares a trained parameter or a buffer with another fit")
+        taken |= own
     return [sorted(each, key=Member.sizes) for each in alike.values()]
 
 

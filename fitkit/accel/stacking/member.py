@@ -59,6 +59,7 @@ class Member:
         tensors: All that its loss reads, apart from the batch.
         trained: The parameters of each group that get gradients.
         kin: Equal for members that do the same operations with the same numbers, so that one recording serves all.
+        signature: Equal for members that can share a stack.
         orders: Those of the rows in the coming epoch, which the members of a stack share.
         held: The stack's copies of what `read` gave, which the user's code may have outdated.
         validation: What a stack has found for this epoch's validation, as the arguments of `add_joined`.
@@ -75,6 +76,7 @@ class Member:
         self.tensors: list[Tensor] = []
         self.trained: list[list[Tensor]] = []
         self.kin: Hashable = None
+        self.signature: Hashable = None
         self.orders: dict[Hashable, Tensor | None] = {}
         self._known: list[object] | None = None
         self._rng: dict[str, Any] | None = None
@@ -88,6 +90,7 @@ class Member:
 
     def go_on(self, is_trained: bool | None) -> None:
         """Finish the epoch, training it alone unless it `is_trained`, and run to the next pause or to the end."""
+        self.signature = None
         # The generators belong to the process. A stacked epoch draws only its order, for which the loop seeds them.
         if self._rng and (self.runs_user_code or not is_trained):
             self.loop.rng.load_state_dict(self._rng)
@@ -108,15 +111,23 @@ class Member:
         with suppress(Exception, KeyboardInterrupt):
             self._life.throw(KeyboardInterrupt() if isinstance(error, KeyboardInterrupt) else RuntimeError(error))
 
-    def data(self, place: int) -> Batch:
-        """All rows of one of the `sources`."""
+    def data(self, place: int, count: int | None = None) -> Batch:
+        """The first rows of one of the `sources`, or all."""
         source, weigh = self.sources[place].plain, self.loop.class_weights
-        rows = source.rows_at(slice(0, source.rows))
+        rows = source.rows_at(slice(0, count or source.rows))
         batch = source.table.as_batch([column.take(rows, copy=False) for column in source.table.columns])
         return weigh(batch) if weigh and not place else batch
 
     def sizes(self) -> list[list[int]]:
         return [source.plain.sizes for source in self.sources]
+
+    def form_of(self, place: int) -> str | None:
+        """Equal for members whose batches can go together, if that is one of their `sources`."""
+        if place >= len(self.sources):
+            return None
+        source = self.sources[place].plain
+        columns = [(column.shape[1:], column.dtype) for column in source.table.columns]
+        return repr((self.layouts[place], columns, source.steps))
 
     def constants(self) -> list[Tensor]:
         """Those of its `tensors` that training does not change. They may be shared with other models."""
@@ -177,7 +188,10 @@ class Member:
                 loop.evaluators.by_prefix.clear()  # which would keep this member in a reference cycle
                 note = f"{self.stacked_epochs:,} of {loop.position.epoch:,} epochs, in a stack of {self.company}"
                 if not self.stacked_epochs:
-                    note = self.refusal or "it ended, or changed, in every epoch that a stack could have trained"
+                    note = (
+                        self.refusal
+                        or "it ended too soon, or something that it reads, such as model.epoch, kept changing"
+                    )
                 elif self.refusal not in (None, TOO_FEW):
                     note += f"; then {self.refusal}"
                 self.accelerator.stacking = Shortcut(STACKED, self.stacked_epochs > 0, note)
@@ -275,4 +289,5 @@ class Member:
         states = [value for state in optimizer.state.values() for value in state.values()]
         groups = [(*map(id, group["params"]), bool(group.get("momentum"))) for group in optimizer.param_groups]
         memory = [private.storage_id(value) for value in states if isinstance(value, Tensor)]
-        return [cache.is_pure(), cache.version, why_not_now(self.loop, self.step), groups, memory]
+        steps = {float(own["step"]) - self.loop.position.step for own in optimizer.state.values() if "step" in own}
+        return [cache.is_pure(), cache.version, why_not_now(self.loop, self.step), groups, memory, steps]

@@ -18,8 +18,6 @@ from fitkit.accel.stacking.step import NUMBER, StackedStep, Templates
 from fitkit.accel.stacking.weights import Weights, runs_of
 from fitkit.data.batch import leaves
 
-MOST_OUTPUT_BYTES = 128 << 20
-
 
 class Stack:
     """Members with one signature. One that has left keeps its row, which goes on training for nobody.
@@ -31,8 +29,12 @@ class Stack:
     def __init__(self, members: Sequence[Member], templates: Templates) -> None:
         self.members, self.live, self.templates = members, dict(enumerate(members)), templates
         self.weights, self._orders = Weights(members), dict[Hashable, Tensor | None]()
-        self.passes = [Pass(self, place) for place in range(len(members[0].sources))]
+        has_alike_validation = len(members[0].sources) > 1 and len({member.form_of(1) for member in members}) == 1
+        self.passes = [Pass(self, place) for place in range(1 + has_alike_validation)]
         for row, member in self.live.items():
+            del member.sources[len(self.passes) :]
+            if not member.runs_user_code:
+                self.weights.lend(row)
             member.held = [part for each in self.passes for part in each.data_of(row)]
             member.held += [constant[row] for constant in self.weights.constants]
             member.leave, member.orders = partial(self._release, row), self._orders
@@ -41,6 +43,16 @@ class Stack:
 
     def train_epoch(self) -> set[int]:
         """Returns the rows that stopped being finite. Those are as they were before, as all are after an error."""
+        watched = [row for row, member in self.live.items() if member.runs_user_code]
+        for row in watched:
+            self.weights.lend(row)
+        try:
+            return self._train_epoch()
+        finally:
+            for row in watched:
+                self.weights.give_back(row)
+
+    def _train_epoch(self) -> set[int]:
         start, before = perf_counter(), self.weights.snapshot()
         self._orders.clear()
         self.weights.follow_options(self.live)
@@ -60,7 +72,7 @@ class Stack:
 
         try:
             trained = self.passes[0].run(update)
-            validated = self.passes[1].run(lambda: None) if is_due and self.passes[1:] else {}
+            validated = self._validate() if is_due and self.passes[1:] else {}
         except BaseException:
             self.weights.restore(before)
             raise
@@ -76,12 +88,17 @@ class Stack:
             )
             member.loop.stopwatch.seconds["step"] += seconds
             member.validation = validated.get(row)
-            if member.runs_user_code:
-                self.weights.show_gradients(row, copy=True)
         return diverged
 
+    def _validate(self) -> dict[int, Any]:
+        try:
+            return self.passes[1].run(lambda: None)
+        except Refusal:  # each member can still validate by itself
+            del self.passes[1]
+            return {}
+
     def _release(self, row: int) -> None:
-        self.weights.release(row)
+        self.weights.give_back(row)
         del self.live[row]
 
 
@@ -149,8 +166,6 @@ class Pass:
 
     def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
         if isinstance(part, Tensor) and part.ndim > 1:
-            if part[0, 0].nbytes * members * rows > MOST_OUTPUT_BYTES:
-                raise Refusal("the outputs that its metrics need are too large to keep for an epoch")
             return part.new_empty(members, rows, *part.shape[2:])
         return torch.empty(members, len(self.plan), dtype=torch.float64)
 

@@ -1,6 +1,5 @@
 """One member's recording with all that is its own as inputs, and that recording over many members at once."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from fitkit.accel.recording import Expectation, Node, Recording, Value, replace_
 from fitkit.accel.stacking.admission import TOO_LARGE
 
 aten = torch.ops.aten
-MOST_BYTES = 2 << 20  # that one member's call makes
+MOST_BYTES = 1 << 20  # that one member's call makes
 # The factors of these may differ between members, as those of l1 and label_smoothing do.
 _SCALING: dict[object, Any] = {aten.mul.Tensor: aten.mul.Tensor, aten.mul.Scalar: aten.mul.Tensor}
 
@@ -27,6 +26,7 @@ class Template:
     """A recording whose inputs are the batch, the dropout masks, and then the member's `tensors`.
 
     Attributes:
+        bytes: What one call makes, and `kept_bytes` what the means and metrics keep of that.
         factors: The number that each of some nodes multiplies by, under the node's place.
         signature: Equal for templates that differ only in those, and in their rates of dropout.
     """
@@ -34,7 +34,9 @@ class Template:
     def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
         drop_detaches(recording)
         drop_unused(recording)
-        _check(recording.nodes)
+        made = [value for node in recording.nodes for value in values_in(node.results) if value.base is value]
+        self.bytes, self.kept_bytes = (sum(v.nbytes for v in each) for each in (made, values_in(recording.output[0])))
+        _check(recording.nodes, self.bytes)
         own = {private.storage_id(tensor): (tensor, Value(tensor)) for tensor in tensors}
         if len(own) < len(tensors):
             raise Refusal("some of its tensors share their memory")
@@ -103,14 +105,13 @@ def stacked(
     # Below autograd, the recorder would see `reshape` whole, and take it for a view even where it copies.
     of_one = as_function(Recording([*first.inputs, *lifted], nodes, tuple(outputs)), torch.no_grad)
     try:
-        with warnings.catch_warnings(), torch.no_grad(), Recorder(inputs, [*tensors, *outs]) as recorder:
-            warnings.simplefilter("error")  # torch warns where it would loop over the members
+        with private.quiet_vmap(), torch.no_grad(), Recorder(inputs, [*tensors, *outs]) as recorder:
             found = dict(zip(outputs, torch.vmap(of_one)(*inputs, *tensors), strict=True))
             result = finish(replace_values(first.output, found.__getitem__))
-    except (RuntimeError, UserWarning) as error:
+    except RuntimeError as error:
         raise Refusal(f"torch.vmap cannot take one of its operators: {str(error).splitlines()[0]}") from error
     if (recording := recorder.finish(result)) is None:
-        raise Refusal(str(recorder.refusal))
+        raise Refusal("torch.vmap cannot take one of its operators, such as a change to its input")
     optimize(recording, kept_outputs=())
     return as_function(recording)
 
@@ -119,13 +120,18 @@ def _is_scaling(node: Node) -> bool:
     return node.operator in _SCALING and type(node.args[1]) is float and node.results.dtype.is_floating_point
 
 
-def _check(nodes: list[Node]) -> None:
+def _attention_dropout(node: Node) -> float:
+    return private.named_arguments(node.operator, node.args, node.kwargs).get("dropout_p") or 0.0
+
+
+def _check(nodes: list[Node], made: int) -> None:
     for node in nodes:
         if isinstance(node.operator, Expectation):
             raise Refusal("it goes by a value of a tensor", node.operator.place)
-        if node.has_tag(torch.Tag.nondeterministic_seeded):
+        is_seeded = node.has_tag(torch.Tag.nondeterministic_seeded)
+        if is_seeded and ("attention" not in str(node.operator) or _attention_dropout(node)):
             raise Refusal("it draws other random numbers than the masks of ordinary dropout")
         if node.operator is aten.convolution.default:
             raise Refusal("convolutions run slower in a stack")
-    if sum(value.nbytes for node in nodes for value in values_in(node.results) if value.base is value) > MOST_BYTES:
+    if made > MOST_BYTES:
         raise Refusal(TOO_LARGE)

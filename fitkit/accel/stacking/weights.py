@@ -36,7 +36,7 @@ def layout_of(member: Member) -> str:
 
 
 class Weights:
-    """Each member's tensors become rows of larger ones, so its own module and optimizer are always up to date.
+    """Each member's tensors have a place in the rows of larger ones. While they are lent, they lie there.
 
     Attributes:
         tensors: Those of `Member.tensors`, each with the members along a new first axis.
@@ -50,7 +50,8 @@ class Weights:
             [each.loop.setup.optimizers.first.state for each in members],
         )
         self._used = [place for place, group in enumerate(groups[0]) if group]
-        self._moved: list[list[Tensor]] = [[] for _ in members]
+        self._places: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in members]  # a tensor, its home, its view
+        self._lent: set[int] = set()
         self._matrices: list[Tensor] = []
         self._groups: list[tuple[Tensor, dict[str, Tensor]]] = []
         of_first, tensors = dict[Tensor, Tensor](), [each.tensors for each in members]
@@ -77,6 +78,7 @@ class Weights:
         self._checked = [matrix for matrix in self._matrices if id(matrix) not in of_optimizer]
         self.gradients = [torch.zeros_like(matrix) for matrix, _ in self._groups]
         self.trained = [[own[place] for place in self._used] for own in groups]
+        self._steps = self._groups[0][1].get("step", torch.zeros(1, 1))[0, 0].clone()
         self._options: list[list[dict[str, Any]]] = [each.options() for each in members]
         self._optimizers = self._optimizers_for_options()
 
@@ -93,6 +95,7 @@ class Weights:
         for _, state in self._groups:
             if "step" in state:
                 state["step"] += steps
+        self._steps += steps
 
     def show_gradients(self, row: int, copy: bool = False) -> None:
         """Put a member's own in `.grad`."""
@@ -112,18 +115,26 @@ class Weights:
         sums = [matrix.sum(dim=1) for matrix in self._checked]
         return set(sum(sums[1:], sums[0]).isfinite().logical_not().nonzero().flatten().tolist())
 
-    def release(self, row: int) -> None:
-        """Give a member memory of its own again."""
-        for tensor in self._moved[row]:
-            tensor.data = tensor.detach().clone()
-        self.show_gradients(row, copy=True)
+    def lend(self, row: int) -> None:
+        if row not in self._lent:
+            self._move(self._places[row])
+            self._lent.add(row)
+
+    def give_back(self, row: int) -> None:
+        """To the memory that they came with, of which the user's code may hold views."""
+        if row in self._lent:
+            self._move([(tensor, view, home) for tensor, home, view in self._places[row]])
+            self._lent.remove(row)
+            self.show_gradients(row, copy=True)
+
+    def _move(self, moves: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        for tensor, source, target in moves:
+            tensor.data = target.copy_(source)
 
     def _joined(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
         matrix = torch.cat([tensor.detach().reshape(-1) for row in rows for tensor in row]).view(len(rows), -1)
         for place, row in enumerate(rows):
-            for tensor, view in zip(row, _views(matrix, place, row), strict=True):
-                tensor.data = view
-            self._moved[place] += row
+            self._places[place] += zip(row, [each.data for each in row], _views(matrix, place, row), strict=True)
         self._matrices.append(matrix)
         return matrix
 
@@ -133,7 +144,7 @@ class Weights:
         for place, (matrix, state), gradients in zip(self._used, self._groups, self.gradients, strict=True):
             for rows, options in runs_of([own[place] for own in self._options]):
                 (parameter := nn.Parameter(matrix[rows])).grad = gradients[rows]
-                states[parameter] = {k: part[0, 0].clone() if k == "step" else part[rows] for k, part in state.items()}
+                states[parameter] = {k: self._steps.clone() if k == "step" else part[rows] for k, part in state.items()}
                 groups.setdefault(repr(options), options | {"params": []})["params"].append(parameter)
         optimizer = type(self.members[0].loop.setup.optimizers.first)(groups.values())  # type: ignore[call-arg]
         optimizer.state.update(states)
@@ -154,6 +165,6 @@ def _parts(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _views(matrix: Tensor, row: int, like: Sequence[Tensor]) -> list[Tensor]:
-    """Through NumPy each gets a storage of its own, so that saving or copying it does not take the whole matrix."""
+    """Through NumPy each gets a storage of its own, by which the recorder tells a member's tensors apart."""
     array, start = matrix.numpy()[row], 0
     return [torch.from_numpy(array[start : (start := start + t.numel())].reshape(t.shape)) for t in like]
