@@ -317,6 +317,15 @@ class OwnFit(fitkit.Model):
         return super().fit(*arguments, **options)
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.calls = torch.ones(())
+
+    def forward(self, x):
+        return super().forward(x / self.calls.add_(1))
+
+
 LARGE = torch.zeros(100_000, 5)
 
 
@@ -341,6 +350,7 @@ def prints(self, x):
         (lambda: model(with_forward(lambda s, x: s.b(x + LARGE[0]))), {}, "so large"),
         (lambda: model(with_forward(lambda s, x: s.b(s.a(x) if len(x) == 16 else x))), {}, "only some batches"),
         (lambda: model(with_forward(lambda s, x: s.b(x + s.c), c=nn.Buffer(torch.ones(5).bfloat16()))), {}, "bfloat16"),
+        (lambda: model(Counting()), {"data": classes(100)}, "writes to a"),
         (lambda: model(layers(), "nadam"), {}, "exactly SGD"),
         (lambda: model(layers(), scheduler="one_cycle"), {}, "each batch"),
         (lambda: model(layers(), accumulate=2), {}, "accumulate"),

@@ -38,9 +38,10 @@ class Templates:
             recorder = Recorder(inputs, member.tensors)
             if (recording := recorder.finish(real_call(member, place, inputs, 1, recorder))) is None:
                 raise Refusal(str(recorder.refusal))
-            self._made[key] = template = Template(recording, member.tensors)
+            template = Template(recording, member.tensors)
             if not {*template.written}.isdisjoint(member.constants()):
                 raise Refusal("it writes to a tensor that is neither a trained parameter nor a buffer")
+            self._made[key] = template
         return self._made[key]
 
 
