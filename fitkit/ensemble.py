@@ -1,6 +1,6 @@
 """Several fitted models that predict as one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from fitkit.model import Model
 from fitkit.objectives import readout
 from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.heads import Heads
+from fitkit.row_scores import RowScores
 
 
 class Ensemble:
@@ -78,12 +79,7 @@ class Ensemble:
         check_repeatable("data", data)
         options: Any = {"batch_size": batch_size, "collate_fn": collate_fn, "check_finite": check_finite}
         first, device = self.models[0], self.models[0].device
-
-        def scores_of(model: Model) -> Any:
-            with RNGState(model.device, getattr(data, "generator", None)).seeded(0):  # a shuffled loader's one order
-                return model.evaluate_rows(data, **options)
-
-        scores = scores_of(first)
+        scores = scores_of(first, data, options, True)
         objective, heads = scores.objective, _heads(first)
         if objective.custom_loss or any(loss.function is None for loss in heads.losses.values()):
             raise ValueError(
@@ -92,7 +88,8 @@ class Ensemble:
             )
 
         def averaged_form(model: Model) -> list[Any]:
-            outputs = (batch.x for batch in (scores if model is first else scores_of(model)).batches)
+            own = scores if model is first else scores_of(model, data, options, True)
+            outputs = (batch.x for batch in own.batches)
             return [
                 readout.in_users_units(_heads(model), readout.for_averaging(_heads(model), each)) for each in outputs
             ]
@@ -115,6 +112,12 @@ class Ensemble:
         for model in self.models[1:]:
             sums = [total + part for total, part in zip(sums, leaves(predict(model)), strict=True)]
         return with_leaves(first, [total / len(self.models) for total in sums])
+
+
+def scores_of(model: Model, data: Any, reading: Mapping[str, Any], keep_outputs: bool) -> RowScores:
+    """Under one seed for all fits, so that even a shuffled loader gives its rows in one order."""
+    with RNGState(model.device, getattr(data, "generator", None)).seeded(0):
+        return model.evaluate_rows(data, keep_outputs=keep_outputs, **reading)
 
 
 def _heads(model: Model) -> Heads:

@@ -74,11 +74,10 @@ def compare(
         folds = folds_for_seeds(train, float(val), seeds_of(seeds), by, groups)
     else:
         folds = given_folds(train, val, seeds_of(seeds), by, groups)
+    stopped = [fold.with_own_watch() for fold in folds]
     # If one variant must give up rows for its callbacks, all do, or it would not be the only difference.
     if any(recipe.may_act_on_validation() for recipe in recipes.values()):
-        folds = stopped = [fold.with_own_watch() for fold in folds]
-    else:
-        stopped = [fold.with_own_watch() for fold in folds]
+        folds = stopped
     plan = {name: (recipe, folds) for name, recipe in recipes.items()}
     if not baseline.has_stopper:  # which is the cheapest regularizer, so any other should beat it
         plan = {BASELINE: plan[BASELINE], STOPPED_EARLY: (baseline.with_stopper(), stopped)} | plan

@@ -26,6 +26,7 @@ from fitkit.data.preprocessing.preprocessor import Survey
 from fitkit.data.rows import Collate
 from fitkit.display.progress import Verbose
 from fitkit.engine.callback_list import Callbacks, flatten
+from fitkit.ensemble import scores_of
 from fitkit.experiments.folds import Fold
 from fitkit.history import History
 from fitkit.model import Model
@@ -170,12 +171,6 @@ class Task(NamedTuple):
     is_scored: bool = True
     keep_outputs: bool = True
     survey: Survey | None = None
-
-
-def scores_of(model: Model, data: Any, reading: Mapping[str, Any], keep_outputs: bool) -> RowScores:
-    """Under one seed for all fits, so that even a shuffled loader gives its rows in one order."""
-    with RNGState(model.device, getattr(data, "generator", None)).seeded(0):
-        return model.evaluate_rows(data, keep_outputs=keep_outputs, **reading)
 
 
 def score_fold(model: Model, recipe: Recipe, fold: Fold, keep_outputs: bool) -> RowScores:

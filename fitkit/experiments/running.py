@@ -21,7 +21,8 @@ from fitkit.data.forms import is_arrays
 from fitkit.data.preprocessing.preprocessor import Survey
 from fitkit.display.fit_counter import counting_fits
 from fitkit.display.progress import Verbose
-from fitkit.experiments.fits import Task, Trial, score_fold, scores_of
+from fitkit.ensemble import scores_of
+from fitkit.experiments.fits import Task, Trial, score_fold
 from fitkit.experiments.folds import Part
 from fitkit.model import Model
 

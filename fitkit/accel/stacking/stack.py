@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fitkit._utils.types import do_nothing
 from fitkit.accel.reasons import Refusal
 from fitkit.accel.recording import rebuilt
 from fitkit.accel.stacking.member import Member
@@ -92,7 +93,7 @@ class Stack:
 
     def _validate(self) -> dict[int, Any]:
         try:
-            return self.passes[1].run(lambda: None)
+            return self.passes[1].run(do_nothing)
         except Refusal:  # each member can still validate by itself
             del self.passes[1]
             return {}

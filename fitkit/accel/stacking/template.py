@@ -19,7 +19,7 @@ from fitkit.accel.stacking.admission import TOO_LARGE
 aten = torch.ops.aten
 MOST_BYTES = 1 << 20  # that one member's call makes
 # The factors of these may differ between members, as those of l1 and label_smoothing do.
-_SCALING: dict[object, Any] = {aten.mul.Tensor: aten.mul.Tensor, aten.mul.Scalar: aten.mul.Tensor}
+_SCALING = (aten.mul.Tensor, aten.mul.Scalar)
 
 
 class Template:
@@ -100,7 +100,7 @@ def stacked(
             tensors.append(torch.tensor(factors, dtype=nodes[place].results.dtype))
             lifted.append(Value(tensors[-1][0]))
             node = nodes[place]
-            nodes[place] = replace(node, operator=_SCALING[node.operator], args=(node.args[0], lifted[-1]))
+            nodes[place] = replace(node, operator=aten.mul.Tensor, args=(node.args[0], lifted[-1]))
     outputs = values_in(first.output)
     # Below autograd, the recorder would see `reshape` whole, and take it for a view even where it copies.
     of_one = as_function(Recording([*first.inputs, *lifted], nodes, tuple(outputs)), torch.no_grad)

@@ -65,15 +65,15 @@ class Weights:
             self._groups.append((matrix := self._joined(rows), state))
             of_first |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
         constants = set(first.constants())
-        self.tensors = [
-            of_first[row[0]]
-            if row[0] in of_first
-            else torch.stack(row).detach()
-            if row[0] in constants
-            else self._joined([[tensor] for tensor in row]).view(len(members), *row[0].shape)
-            for row in zip(*tensors, strict=True)
-        ]
-        self.constants = [stack for stack, own in zip(self.tensors, tensors[0], strict=True) if own in constants]
+        self.tensors, self.constants = list[Tensor](), list[Tensor]()
+        for row in zip(*tensors, strict=True):
+            if row[0] in of_first:
+                self.tensors.append(of_first[row[0]])
+            elif row[0] in constants:
+                self.constants.append(torch.stack(row).detach())
+                self.tensors.append(self.constants[-1])
+            else:  # a buffer
+                self.tensors.append(self._joined([[tensor] for tensor in row]).view(len(members), *row[0].shape))
         of_optimizer = {id(matrix) for _, state in self._groups for matrix in state.values()}
         self._checked = [matrix for matrix in self._matrices if id(matrix) not in of_optimizer]
         self.gradients = [torch.zeros_like(matrix) for matrix, _ in self._groups]
