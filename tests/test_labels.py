@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as sk
-from support import Echo, assert_same_weights, batches, fit, model
+from support import Echo, assert_same_weights, batches, classes, fit, model
 from torch import nn
 from torch.nn import functional as F
 
@@ -272,3 +272,15 @@ def test_targets_keep_their_precision_beside_bfloat16_weights(form):
     errors = (torch.tensor(years) - net(torch.ones(1).bfloat16()).item()).abs()
     history = fit(model(copy.deepcopy(net), loss="mae", metrics=["mae"]), (torch.ones(4, 1), form(years)))
     assert history["loss"] + history["mae"] == pytest.approx([errors.mean().item()] * 2)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 8, 32, "full"])
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_summed_loss_is_per_labelled_row_at_any_batch_size(has_weights, batch_size, fast):
+    X, y = classes(70)
+    y[:40], weight = -100, torch.rand(70) if has_weights else torch.ones(70)
+    fitted = model(loss=nn.CrossEntropyLoss(reduction="sum"), fast=fast)
+    expected = (F.cross_entropy(fitted.module(X), y, reduction="none") * weight).sum() / weight[40:].sum()
+    data = Batch(X, y, weight if has_weights else None)
+    assert fitted.evaluate(data, batch_size=batch_size)["loss"] == pytest.approx(expected.item())

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fitkit.data.batch import Batch, count_rows, outline
 from fitkit.objectives.outputs import IGNORED, Kind, Outputs, OutputSpec
-from fitkit.objectives.weights import Count, leads, mass_of, ratio, weighted_mean
+from fitkit.objectives.weights import Count, leads, mass_of, mass_of_rows, ratio, weighted_mean
 
 NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
@@ -162,14 +162,14 @@ class TorchLoss(Loss):
         mass = torch.ones_like(values) if mass is None else mass
         totals, rows = values * mass, len(values)
         if self.reduction in ("sum", "batchmean"):
-            mass = values.new_ones(rows) if batch.weight is None else batch.weight
+            mass = mass_of_rows(mass, batch.weight)
         elif is_labels and self.reduction == "mean" and self.function.weight is not None:
             mass = mass * weights_of(self.function.weight, target)
         return torch.stack([each.reshape(rows, -1).to(totals.dtype).sum(dim=1) for each in (totals, mass)])
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
         _, target, weight = batch
-        if not isinstance(target, Tensor) or self.reduction in ("sum", "batchmean") or spec.ndim is None:
+        if not isinstance(target, Tensor) or spec.ndim is None:
             return super().count(spec, batch, masks)
         target = spec.canonical(target)
         is_labels = self.kind == "classes" and not target.is_floating_point()
@@ -200,8 +200,8 @@ class TorchLoss(Loss):
         return values, mass_of(values, kept, spec.canonical_weight(weight))
 
     def _divisor(self, items: Tensor, mass: Tensor | None, labels: Tensor | None, weight: Tensor | None) -> Count:
-        if self.reduction == "batchmean":
-            return len(items) if weight is None else weight.sum()
+        if self.reduction in ("sum", "batchmean"):
+            return len(items) if mass is None else mass_of_rows(mass, weight).sum()
         if labels is not None and self.reduction == "mean" and self.function.weight is not None:
             mass = mass_of(items, mass, weights_of(self.function.weight, labels))
         return items.numel() if mass is None else mass.sum()

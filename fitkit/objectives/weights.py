@@ -37,6 +37,12 @@ def mass_of(items: Tensor, *factors: Tensor | None) -> Tensor | None:
     return None if not given else given[0] if given[0].shape == items.shape else given[0].expand_as(items)
 
 
+def mass_of_rows(mass: Tensor, weight: Tensor | None) -> Tensor:
+    """What each row weighs in a loss that is given per row. One without a label weighs nothing, in any batch."""
+    is_counted = mass.reshape(len(mass), -1).any(dim=1)
+    return is_counted if weight is None else is_counted * weight.reshape(len(weight), -1).sum(dim=1)
+
+
 def weighted_mean(values: Tensor, mass: Tensor | None) -> Tensor:
     return values.mean() if mass is None else ratio((values * mass).sum(), mass.sum())
 
