@@ -353,10 +353,10 @@ class Model:
         """
         setup = self._ready("evaluate_rows")
         batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
-        accelerator = Accelerator(setup.options.fast and setup.objective.is_torch)
-        source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
+        source = open_source(data, self._schema(check_finite, setup), batching)
+        accelerator = Accelerator.for_one_pass(setup.options.fast and setup.objective.is_torch, source)
         with self._final_weights():
-            accelerator.evaluator(plain := RowEvaluator(setup, source, keep_outputs))()
+            accelerator.evaluator(plain := RowEvaluator(setup, accelerator.source(source), keep_outputs))()
         assert plain.scores is not None
         return plain.scores
 

@@ -23,10 +23,11 @@ from torch.utils.data import TensorDataset
 
 import fitkit
 from fitkit.accel.guards import Guards
-from fitkit.accel.stacking import groups, step
+from fitkit.accel.stacking import groups, step, totals
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.stack import Stack
 from fitkit.accel.stacking.weights import Weights
+from fitkit.objectives.scores import NAMED
 from fitkit.sklearn import Classifier
 
 DATA = classes(103)  # five folds of unequal size
@@ -443,3 +444,33 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     with pytest.raises(AssertionError, match="not close"):
         for seed in range(30):
             fuzz_stacks.check(seed)
+
+
+@pytest.mark.parametrize("kind", ["classes", "binary", "values", "ignored", "two heads"])
+def test_named_metrics_are_taken_together_or_else_by_each_member(kind, monkeypatch):
+    X, y = DATA
+    metrics = [name for name, definition in NAMED.items() if definition.needs_classes == (kind != "values")]
+    loss, last = {"binary": "bce_with_logits", "values": "mse"}.get(kind, "cross_entropy"), nn.Identity
+    if kind in ("binary", "values"):
+        y = (X[:, :3] > 0).float() if kind == "binary" else X[:, :3]
+    elif kind == "ignored":
+        y, last = torch.stack([y, y.masked_fill(X[:, 0] > 0, -100)], 1), lambda: Twice(lambda x: torch.stack([x, x], 2))
+    elif kind == "two heads":
+        y, loss, last = (y, 2 - y), [loss, loss], lambda: Twice(lambda x: (x, -x))
+    outcomes, scores = [], totals._scores
+    monkeypatch.setattr(totals, "_scores", lambda *pair: outcomes.append(scores(*pair)) or outcomes[-1])
+    report, *_ = both_ways(
+        lambda make: fitkit.compare(make, (X, y), 0.2, {"lr": [0.02, 0.03]}, seeds=2, **OPTIONS),
+        lambda: model(nn.Sequential(layers(), last()).double(), "adam", loss, metrics=metrics),
+    )
+    assert str(report.explain()).startswith("6 of 8")
+    assert outcomes and all(outcomes) == (kind != "ignored")
+
+
+class Twice(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.join = join
+
+    def forward(self, x):
+        return self.join(x)

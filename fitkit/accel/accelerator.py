@@ -27,6 +27,8 @@ from fitkit.engine.step import Step, TrainStep
 from fitkit.objectives.metric_functions import PerBatch
 from fitkit.outcome import Shortcut
 
+FEWEST_BATCHES = 12  # which take as long as it does to inspect a module and to try merging
+
 
 class Accelerator:
     """Wraps the pieces of one fit, or of a model's calls of `evaluate` or `predict`. They share one `UserCodeWatch`.
@@ -44,6 +46,10 @@ class Accelerator:
         self._step: FastStep | FusedOwnStep | None = None
         self._compute: FastCompute | None = None  # of the latest pass
         self.stacking: Shortcut | None = None  # for the fits of an experiment
+
+    @classmethod
+    def for_one_pass(cls, enabled: bool, source: Source) -> "Accelerator":
+        return cls(enabled and (source.steps or FEWEST_BATCHES) >= FEWEST_BATCHES)
 
     def source(self, plain: Source) -> Source:
         if not self.enabled:

@@ -73,7 +73,7 @@ class FitLoop:
         self.accumulation = Accumulation(setup, data.dist, self.class_weights, step.before_user_code)
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code, setup.held)
-        self.guard = FiniteGuard(setup.module)
+        self.guard, self.read_settings = FiniteGuard(setup.module), setup.settings.logged
         self.updates = UpdateCheck(setup.optimizers, setup.settings, config.epochs)
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
@@ -154,7 +154,7 @@ class FitLoop:
             self.modes.train()
             self.batches.begin_epoch()
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
-            self.position.settings = self.setup.settings.logged()
+            self.position.settings = self.read_settings()
         self.guard.save()
         return True
 
@@ -271,7 +271,8 @@ class FitLoop:
             self._deliver_signal()
 
     def _call_epoch_end(self, epoch: int, logs: Logs, first: float, below: float) -> None:
-        self.callbacks.call("on_epoch_end", epoch, logs, first=first, below=below)
+        for hook in self.callbacks.hooks("on_epoch_end", first, below):
+            hook(epoch, logs)
         self._agree_on_stopping()
 
     def _note_failure(self, error: BaseException) -> None:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from fitkit._utils.types import StateDict
 from fitkit.data.batch import Batch, leaves, map_tensors, target_of
 from fitkit.data.dist import DistContext
 from fitkit.objectives.forward import NOT_LOGGED, Result
-from fitkit.objectives.joining import joined_runs
+from fitkit.objectives.joining import Pair, joined_runs
 from fitkit.objectives.meter import Meter
 from fitkit.objectives.objective import Counts, Objective
 from fitkit.objectives.scores import quotient
@@ -24,6 +24,15 @@ MOST_BATCHES = 256
 MOST_ELEMENTS = 1 << 19
 MANY_PARAMETERS = 1 << 19
 _NO_CONTEXT = nullcontext()
+
+
+class Totals(NamedTuple):
+    """A pass that was made elsewhere. It has the metrics' `scores`, or else the `pair` to take them of."""
+
+    values: dict[str, list[float]]  # those of each batch, as are the counts
+    counts: list[float] | dict[str, list[float]]
+    pair: Pair | None
+    scores: dict[str, float]
 
 
 class MetricAccumulator:
@@ -49,6 +58,7 @@ class MetricAccumulator:
     def reset(self) -> None:
         if self.meter:
             self.meter.reset()
+        self._scores: dict[str, float] = {}
         self._pending: list[tuple[Result, Any, Counts]] = []
         self._stacks: dict[str, list[tuple[Any, Any]]] = {}  # each batch's value, and its count
 
@@ -61,17 +71,14 @@ class MetricAccumulator:
         if self._is_large_on_cpu:
             self._flush()
 
-    def add_joined(self, result: Result, target: Any, counts: list[float] | dict[str, list[float]]) -> None:
-        """Many batches at once. Their outputs and targets are joined, and each loss and count is a list."""
-        self._adds_heads |= isinstance(counts, dict)
-        for name, values in result.items():
-            if name not in NOT_LOGGED:
-                sizes = counts
-                if isinstance(counts, dict):
-                    sizes = counts.get(name) or list(map(sum, zip(*counts.values(), strict=True)))
-                self._stacks.setdefault(name, []).append((values, sizes))
-        if self.meter:
-            self._update_metrics([result], [target])
+    def add_totals(self, totals: Totals) -> None:
+        """In place of `add`, for all the batches of a pass."""
+        values, counts, pair, self._scores = totals
+        for name, each in values.items():
+            self._keep(name, each, counts)
+        if self.meter and pair:
+            with self._calling_metrics():
+                self.meter.update([pair], joined_runs([pair]))
 
     def check_metrics(self, result: Result, batch: Batch, pass_rows: int | None) -> None:
         """Try the metrics on the first batch, so that one that does not fit fails before any work is done."""
@@ -87,9 +94,11 @@ class MetricAccumulator:
     def means(self) -> dict[str, float]:
         """The means so far, over every process."""
         self._flush()
-        sums, *others = self.dist.gather({name: self._sums(name) for name in self._stacks})
-        for part in others:
-            for name, (total, count) in part.items():
+        sums = {name: self._sums(name) for name in self._stacks}
+        if self.dist.size > 1:
+            parts = self.dist.gather(sums)
+            sums = {}
+            for name, (total, count) in chain.from_iterable(part.items() for part in parts):
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + count
         if not sums or sums["loss"][1] == 0:
@@ -101,8 +110,10 @@ class MetricAccumulator:
         if len(losses) > 1 and any(self.dist.gather(self._adds_heads)):
             counted = [name for name in losses if name != "loss" and sums[name][1]]
             losses["loss"] = sum(self.objective.weight_of(name) * losses[name] for name in counted)
+        if self._scores or not self.meter:
+            return losses | self._scores | means
         with self._calling_metrics():
-            return losses | (self.meter.compute(self.dist) if self.meter else {}) | means
+            return losses | self.meter.compute(self.dist) | means
 
     def state_dict(self) -> StateDict:
         if not (self._pending or self._stacks):
@@ -126,17 +137,22 @@ class MetricAccumulator:
         for name in dict.fromkeys(chain.from_iterable(results)):
             if name not in NOT_LOGGED:
                 values = [result[name] for result in results if name in result]
-                sizes = [count for result, count in zip(results, counts, strict=True) if name in result]
-                if isinstance(sizes[0], dict):  # the sum over the heads counts wherever one of them does
-                    self._adds_heads = True
-                    sizes = [count[name] if name in count else sum(count.values()) for count in sizes]
-                stacked = torch.stack(sizes) if set(map(type, sizes)) == {Tensor} else sizes
+                sizes: Any = [count for result, count in zip(results, counts, strict=True) if name in result]
+                if isinstance(sizes[0], dict):
+                    sizes = {head: [count.get(head, 0) for count in sizes] for head in dict.fromkeys(chain(*sizes))}
                 stack = [values[0].item()] if len(values) == 1 and values[0].is_cpu else torch.stack(values)
-                if self._is_large_on_cpu and isinstance(stacked, Tensor):
-                    stacked = stacked.tolist()
-                self._stacks.setdefault(name, []).append((stack, stacked))
+                self._keep(name, stack, sizes)
         if self.meter:
             self._update_metrics(results, targets)
+
+    def _keep(self, name: str, values: Any, counts: Any) -> None:
+        """The values that a name has in some batches, with the counts of those batches."""
+        if isinstance(counts, dict):  # the sum over the heads counts wherever one of them does
+            self._adds_heads = True
+            counts = counts.get(name) or list(map(sum, zip(*counts.values(), strict=True)))
+        if type(counts[0]) is Tensor and set(map(type, counts)) == {Tensor}:
+            counts = torch.stack(counts).tolist() if self._is_large_on_cpu else torch.stack(counts)
+        self._stacks.setdefault(name, []).append((values, counts))
 
     def _sums(self, name: str) -> tuple[float, float]:
         values: list[float] = []

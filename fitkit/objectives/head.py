@@ -138,7 +138,8 @@ class Head:
         is_usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
         if is_usual and self._is_torch and self.spec.kind == "classes" and not self.has_ignored:
             return Items(output, target)  # as the loss has taken them already
-        return self.spec.items(output, target)
+        has_all_labels = self._is_torch and self.spec.kind == "binary" and not self.has_ignored
+        return self.spec.items(output, target, masks=not has_all_labels)
 
     def for_functions(self, output: Any, target: Any) -> tuple[Any, Any]:
         """The pair as the user's own functions get it: as given, but for a shift that the user asked for."""

@@ -75,10 +75,18 @@ class Meter:
         if dist.size > 1:  # a process that has had no rows must still take part
             places = list(dict.fromkeys(chain(*dist.gather(places))))
         values: dict[str, float] = {}
-        for name in self.metrics:
-            for output in [output for other, output in places if other == name]:
-                values |= _flattened(self.metrics.logged_name(name, output), self._tracker(name, output).compute(dist))
+        for name, tracker in self.trackers(places).items():
+            values |= _flattened(name, tracker.compute(dist))
         return values
+
+    def trackers(self, places: list[tuple[str, str]] | None = None) -> dict[str, Any]:
+        """Those that have been used, or those of some metrics and outputs, in order and under their logged names."""
+        return {
+            self.metrics.logged_name(name, output): self._tracker(name, output)
+            for name in self.metrics
+            for other, output in places or self._trackers
+            if other == name
+        }
 
     def state_dict(self) -> StateDict:
         trackers = {place: tracker.state_dict() for place, tracker in self._trackers.items()}

@@ -132,11 +132,11 @@ class OutputSpec:
         """This spec, for a metric of values."""
         return self if self.kind != "classes" else replace(self, kind="values")
 
-    def items(self, output: Tensor, target: Tensor) -> Items:
-        """What metrics of classes score. The ignored items are left out."""
+    def items(self, output: Tensor, target: Tensor, masks: bool = True) -> Items:
+        """What metrics of classes score. The ignored items are left out, unless there are no `masks`."""
         spec = self.as_classifier(output)
         output, target = spec.align(output, target)
-        kept = spec.kept(target)
+        kept = spec.kept(target) if masks else None
         kept = None if kept is None or kept.all() else kept
         if spec.kind == "binary":
             columns = output.shape[1] if output.ndim == 2 else 1

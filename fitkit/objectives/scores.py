@@ -169,10 +169,10 @@ class NamedTracker:
 
     def __init__(self, name: str, head: Head, device: torch.device) -> None:
         self.name, self.definition, self.head, self.device = name, NAMED[name], head, device
-        self._sums: Sums = ()
+        self.sums: Sums = ()
 
     def reset(self) -> None:
-        self._sums = ()
+        self.sums = ()
 
     def update(self, output: Any, target: Any) -> None:
         if target is None:
@@ -183,25 +183,25 @@ class NamedTracker:
                 f"{outline(target)}. Name the output that it scores, as in metrics={{0: [{self.name!r}]}}."
             )
         sums = self.definition.sums(self.head, output, target)
-        if not self._sums:
-            self._sums = sums
+        if not self.sums:
+            self.sums = sums
             return
-        if _columns_of(sums) != _columns_of(self._sums):
+        if _columns_of(sums) != _columns_of(self.sums):
             raise ValueError(
                 f"{self.name!r} scores each column of the output apart, but their number differs between batches. If "
                 "they are time steps, give the output a last axis of length 1, so that all are scored together."
             )
-        self._sums = _added(self._sums, sums)
+        self.sums = _added(self.sums, sums)
 
     def compute(self, dist: DistContext) -> float:
-        sums = self._sums if dist.size == 1 else reduce(_added, dist.gather(self.state_dict()["sums"]))
+        sums = self.sums if dist.size == 1 else reduce(_added, dist.gather(self.state_dict()["sums"]))
         return self.definition.value(*sums) if sums else math.nan
 
     def state_dict(self) -> StateDict:
-        return {"sums": map_tensors(Tensor.cpu, self._sums)}
+        return {"sums": map_tensors(Tensor.cpu, self.sums)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._sums = map_tensors(lambda part: part.to(self.device), state["sums"])
+        self.sums = map_tensors(lambda part: part.to(self.device), state["sums"])
 
 
 def _columns_of(sums: Sums) -> object:

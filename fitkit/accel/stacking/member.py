@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ from fitkit.accel.step import FastStep
 from fitkit.data.batch import Batch, leaves, map_leaves
 from fitkit.engine.divergence import FiniteGuard
 from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.position import Position
+from fitkit.objectives.accumulator import MetricAccumulator, Totals
 from fitkit.outcome import STACKED, Shortcut
 
 MOST_DEFERRED_STEPS = 48  # which take about as long as a recording and its checks
@@ -49,6 +52,10 @@ class _Guard(FiniteGuard):
         return self.is_idle or super().is_intact()
 
 
+def _settings(read: Callable[[], dict[str, float]], position: Position, guard: _Guard) -> dict[str, float]:
+    return position.settings if guard.is_idle else read()
+
+
 class Member:
     """Runs the fit's own loop. It trains alone until its module and optimizer have settled, and after any change.
 
@@ -62,13 +69,13 @@ class Member:
         signature: Equal for members that can share a stack.
         orders: Those of the rows in the coming epoch, which the members of a stack share.
         held: The stack's copies of what `read` gave, which the user's code may have outdated.
-        validation: What a stack has found for this epoch's validation, as the arguments of `add_joined`.
+        validation: What a stack has found for this epoch's validation.
     """
 
     def __init__(self, opening: AbstractContextManager[OpenFit | None], refusal: str | None) -> None:
         self.refusal, self.is_done = refusal, False
         self.held: list[Tensor] = []
-        self.validation: tuple[Any, ...] | None = None
+        self.validation: Totals | None = None
         self.leave: Callable[[], None] | None = None
         self.stacked_epochs = self.stacks = self.company = self._runs = self.bytes = 0
         self.sources: list[ReadAhead] = []
@@ -117,6 +124,9 @@ class Member:
         rows = source.rows_at(slice(0, count or source.rows))
         batch = source.table.as_batch([column.take(rows, copy=False) for column in source.table.columns])
         return weigh(batch) if weigh and not place else batch
+
+    def accumulator(self, place: int) -> MetricAccumulator:
+        return cast(Evaluator, self.val_pass.plain).accumulator if place else self.loop.metrics
 
     def sizes(self) -> list[list[int]]:
         return [source.plain.sizes for source in self.sources]
@@ -209,6 +219,7 @@ class Member:
         self.runs_user_code = not is_plain or any(hook.is_users or not hook.only_reads for hook in hooks)
         if self.val_pass and not self.refusal:
             loop.evaluators.by_prefix["val_"] = self._validate
+        loop.read_settings = partial(_settings, loop.read_settings, loop.position, self._guard)
 
     def _can_pause(self) -> bool:
         if self.refusal or self._known is None:
@@ -267,12 +278,11 @@ class Member:
             self.settle()
 
     def _validate(self) -> dict[str, float]:
-        assert isinstance(self.val_pass.plain, Evaluator)
         found, self.validation = self.validation, None
         if found is None or self._runs != self.accelerator.watch.runs:
             return dict(self.val_pass())
-        (accumulator := self.val_pass.plain.accumulator).reset()
-        accumulator.add_joined(*found)
+        (accumulator := self.accumulator(1)).reset()
+        accumulator.add_totals(found)
         return accumulator.means()
 
     def leave_stack(self) -> None:

@@ -1,11 +1,10 @@
 """An epoch of training and validation for many members at once."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fitkit._utils.types import do_nothing
 from fitkit.accel.reasons import Refusal
-from fitkit.accel.recording import rebuilt
 from fitkit.accel.stacking.member import Member
-from fitkit.accel.stacking.step import NUMBER, StackedStep, Templates
+from fitkit.accel.stacking.step import StackedStep, Templates
+from fitkit.accel.stacking.totals import Scorer
 from fitkit.accel.stacking.weights import Weights, runs_of
-from fitkit.data.batch import leaves
+from fitkit.data.batch import leaves, with_leaves
+from fitkit.objectives.accumulator import Totals
 
 
 class Stack:
@@ -78,20 +78,21 @@ class Stack:
             self.weights.restore(before)
             raise
         self.weights.count(len(self.passes[0].plan))
-        diverged = self.weights.diverged() | {row for row in trained if not math.isfinite(sum(trained[row][0]["loss"]))}
+        diverged = self.weights.diverged() | {
+            row for row in trained if not math.isfinite(sum(trained[row].values["loss"]))
+        }
         if diverged := diverged & self.live.keys():
             self.weights.restore(before, list(diverged))
         seconds = (perf_counter() - start) / len(self.live)
         for row in self.live.keys() - diverged:
-            member, (result, target, counts) = self.live[row], trained[row]
-            member.loop.metrics.add_joined(
-                result | {"grad_norm": norms[row]} if row in norms else result, target, counts
-            )
+            member = self.live[row]
+            trained[row].values.update({"grad_norm": norms[row]} if row in norms else {})
+            member.loop.metrics.add_totals(trained[row])
             member.loop.stopwatch.seconds["step"] += seconds
             member.validation = validated.get(row)
         return diverged
 
-    def _validate(self) -> dict[int, Any]:
+    def _validate(self) -> dict[int, Totals]:
         try:
             return self.passes[1].run(do_nothing)
         except Refusal:  # each member can still validate by itself
@@ -122,8 +123,8 @@ class Pass:
         self._columns = [torch.cat(parts) for parts in zip(*distinct, strict=True)]
         self._firsts = torch.tensor([[span.start] for span in self._spans])
         self._sources = [member.sources[place] for member in stack.members]
-        self._alike = runs_of([source.plain.rows for source in self._sources])
-        self._in_order = torch.arange(max(rows for _, rows in self._alike))
+        self._scorer = Scorer(stack.members, place)
+        self._in_order = torch.arange(max(source.plain.rows for source in self._sources))
         self.plan: list[list[tuple[slice, slice]]] = []
         sizes = [source.plain.sizes for source in self._sources]
         for batches in zip(*(zip(accumulate(own, initial=0), own, strict=False) for own in sizes), strict=True):
@@ -134,10 +135,12 @@ class Pass:
     def data_of(self, row: int) -> list[Tensor]:
         return [column[self._spans[row]] for column in self._columns]
 
-    def run(self, after_batch: Callable[[], None]) -> dict[int, Any]:
-        """For each live member, the arguments of `MetricAccumulator.add_joined`."""
+    def run(self, after_batch: Callable[[], None]) -> dict[int, Totals]:
+        """One pass, and what it gives for each live member."""
         orders = [self._in_order if source.order is None else source.order for source in self._sources]
-        rows, found, layout = pad_sequence(orders, batch_first=True) + self._firsts, list[Tensor](), None
+        places = {order: place for place, order in enumerate(dict.fromkeys(orders))}  # many members share one
+        rows = pad_sequence([*places], batch_first=True)[[places[order] for order in orders]] + self._firsts
+        found, layout = list[Tensor](), None
         for number, runs in enumerate(self.plan):
             self._taken += 1
             for members, batch in runs:
@@ -157,26 +160,10 @@ class Pass:
                 for whole, part in zip(found, parts, strict=True):
                     whole[members, batch if isinstance(part, Tensor) and part.ndim > 1 else number] = part
             after_batch()
-        each = _by_member(layout, map(self._of_each, leaves(layout), found), len(rows))
-        return {row: each[row] for row in self.stack.live}
-
-    def _of_each(self, form: str, whole: Tensor) -> Sequence[Any]:
-        if form == NUMBER:
-            return whole.tolist()
-        return [own for members, rows in self._alike for own in whole[members, :rows].unbind()]
+        result, target, counts = with_leaves(layout, found)
+        return self._scorer.totals(result, target, counts, self.stack.live)
 
     def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
         if isinstance(part, Tensor) and part.ndim > 1:
             return part.new_empty(members, rows, *part.shape[2:])
         return torch.empty(members, len(self.plan), dtype=torch.float64)
-
-
-def _by_member(layout: Any, parts: Iterator[Sequence[Any]], members: int) -> Sequence[Any]:
-    """The structure of `layout` for each member, from the values that each of its leaves has for all of them."""
-    if layout is None or isinstance(layout, str):
-        return [None] * members if layout is None else next(parts)
-    items = [_by_member(item, parts, members) for item in (layout.values() if type(layout) is dict else layout)]
-    rows = zip(*items, strict=True) if items else [()] * members
-    if type(layout) is dict:
-        return [dict(zip(layout, row, strict=True)) for row in rows]
-    return list(rows) if type(layout) is tuple else [rebuilt(layout, list(row)) for row in rows]

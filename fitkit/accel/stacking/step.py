@@ -123,16 +123,17 @@ class _Masks:
         self.suppliers = [template.suppliers[number] for template in step.templates]
         self.masks, first = [member.step.masks for member in step.members], self.suppliers[0]
         self._scales = torch.tensor([[each.scale] for each in self.suppliers], dtype=first.dtype)
-        self._shape, self._first, self._block = (len(self.masks), *first.shape), 0, list[Tensor]()
+        self._shape, self._first, self._block = (len(self.masks), *first.shape), 0, torch.empty(0)
 
     def of_ones(self) -> Tensor:
         return self._scales.new_ones(self._shape)
 
     def of(self, step: int, number: int) -> Tensor:
         if not 0 <= step - self._first < len(self._block):
-            pairs, count = zip(self.suppliers, self.masks, strict=True), self.suppliers[0].block_steps
-            kept = [supplier.kept(masks.key or 0, masks.step + number, count) for supplier, masks in pairs]
-            self._first, self._block = step, list(torch.stack(kept, dim=1).unbind())
+            keys = [(m.key or 0, m.step + number, s.rate) for s, m in zip(self.suppliers, self.masks, strict=True)]
+            distinct = dict(zip(keys, self.suppliers, strict=True))  # the fits of one seed have the same masks
+            kept = {key: each.kept(*key[:2], each.block_steps) for key, each in distinct.items()}
+            self._first, self._block = step, torch.stack([kept[key] for key in keys], dim=1)
         return self._block[step - self._first].to(self._scales.dtype).mul_(self._scales).view(self._shape)
 
 

@@ -83,7 +83,8 @@ class Weights:
         self._optimizers = self._optimizers_for_options()
 
     def follow_options(self, live: dict[int, Member]) -> None:
-        options = [live[row].options() if row in live else own for row, own in enumerate(self._options)]
+        watched = {row: member for row, member in live.items() if member.runs_user_code}
+        options = [watched[row].options() if row in watched else own for row, own in enumerate(self._options)]
         if options != self._options:
             self._options = options
             self._optimizers = self._optimizers_for_options()
