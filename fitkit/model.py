@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -15,12 +14,12 @@ from typing_extensions import Self
 from fitkit._utils import files, freezing
 from fitkit._utils.checks import flag, number, whole_number
 from fitkit._utils.devices import choose_device
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.rng import RNGState
 from fitkit._utils.stopwatch import Stopwatch
 from fitkit._utils.types import PathLike, StateDict
 from fitkit.accel.accelerator import Accelerator, OpenFit
 from fitkit.accel.compiler import CompiledLoss
-from fitkit.accel.repeated import OpenPass, Repeated, Turns
 from fitkit.callbacks.torch_scheduler import TorchScheduler
 from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainOptions, TrainSetup
@@ -28,26 +27,25 @@ from fitkit.data.batch import Batch
 from fitkit.data.dist import is_first_rank, join_job
 from fitkit.data.fit_data import learn_preprocessing, open_fit_data
 from fitkit.data.forms import Batching, BatchSize, Data, open_source
-from fitkit.data.predictions import Predictions, as_inputs, check_keeps_order, like_inputs
-from fitkit.data.preprocessing.labels import LabelEncoder
+from fitkit.data.predictions import Predictions, as_inputs
 from fitkit.data.preprocessing.preprocessor import Preprocess, Preprocessor, Survey
 from fitkit.data.rows import Collate
 from fitkit.data.schema import InputSchema
-from fitkit.data.source import Source
 from fitkit.data_facts import facts_of
 from fitkit.display.explanation import PARTS, Explanation
 from fitkit.display.progress import Verbose, progress_for
 from fitkit.display.summary import Summary
 from fitkit.display.text import say
 from fitkit.engine.callback_list import CallbackList, Callbacks
-from fitkit.engine.evaluation import Evaluator, Evaluators, T
+from fitkit.engine.evaluation import Evaluators
 from fitkit.engine.fit_state import FitState
 from fitkit.engine.loop import FitLoop
 from fitkit.engine.own_step import OwnStep
-from fitkit.engine.prediction import Predictor
 from fitkit.engine.step import Step, TrainStep
 from fitkit.history import History
+from fitkit.inference import Inference, Recordings
 from fitkit.lr_search import LrSearch, search_lr
+from fitkit.model_state import ModelState
 from fitkit.objectives.class_weights import ClassWeightSpec
 from fitkit.objectives.forward import LossResult
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads, PerOutput
@@ -55,15 +53,12 @@ from fitkit.objectives.losses import LossLike
 from fitkit.objectives.metrics import Metrics, MetricsLike
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.outputs import Outputs
-from fitkit.objectives.probing import probe
-from fitkit.objectives.readout import as_text, classes, in_users_units, probabilities
+from fitkit.objectives.readout import as_text, classes, probabilities
 from fitkit.optim.building import OptimizerLike, build_optimizers
 from fitkit.optim.optimizers import Optimizers, ParameterNames
 from fitkit.optim.schedulers import SchedulerLike
 from fitkit.optim.settings import TABLE, Settings, SettingValue
-from fitkit.row_scores import RowEvaluator, RowScores
-from fitkit.saving.saved_model import check_model_state, load_model_state, model_state
-from fitkit.saving.weight_files import as_model_state, load_what_fits
+from fitkit.row_scores import RowScores
 
 
 class Model:
@@ -94,17 +89,14 @@ class Model:
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"Model wraps an instance of torch.nn.Module, got {module!r:.80}.")
-        self._preprocessor = Preprocessor(preprocess)
+        self._state = ModelState(Preprocessor(preprocess), Heads(module, None))
         self.device = choose_device(module, device)
         self.module = module.to(self.device)
         self.epoch = 0
         self.history: History | None = None
         self.stop_training = False
-        self._setup: TrainSetup | None = None
-        self._use_heads(Heads(module, None))
         self._held: set[str] = set()
         self._minimize: Callable[[LossResult, str | None, bool], None] | None = None
-        self._feature_names: dict[str, list[str]] = {}
         self._fit_state: FitState | None = None
         self._explanation: Explanation | None = None
         self._forget_calls()
@@ -112,12 +104,12 @@ class Model:
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
         """The `torch.optim` object, once compiled. Of several, it is the first."""
-        return self._setup.optimizers.first if self._setup else None
+        return self._state.setup.optimizers.first if self._state.setup else None
 
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
         """Each optimizer under its glob. A model's only one is under `"*"`."""
-        return MappingProxyType(self._setup.optimizers.by_glob if self._setup else {})
+        return MappingProxyType(self._state.setup.optimizers.by_glob if self._state.setup else {})
 
     @property
     def fit_state(self) -> FitState:
@@ -129,7 +121,7 @@ class Model:
     @property
     def settings(self) -> Mapping[str, float]:
         """The value of each setting that applies, or the largest where it differs. `set` changes them."""
-        return MappingProxyType(self._setup.settings.current() if self._setup else {})
+        return MappingProxyType(self._state.setup.settings.current() if self._state.setup else {})
 
     @property
     def train_setup(self) -> TrainSetup:
@@ -139,13 +131,13 @@ class Model:
     @property
     def has_preprocessing(self) -> bool:
         """Whether `preprocess` is on, so that the weights mean nothing alone."""
-        return self._preprocessor.is_on
+        return self._state.preprocessor.is_on
 
     @property
     def feature_names(self) -> list[str] | dict[str, list[str]] | None:
         """The columns that the module is given, once a fit has shown them. For several inputs, those of each."""
-        names = {name: list(known) for name, known in self._feature_names.items() if name[0] == "x"}
-        names |= self._preprocessor.feature_names()
+        names = {name: list(known) for name, known in self._state.feature_names.items() if name[0] == "x"}
+        names |= self._state.preprocessor.feature_names()
         return names.get("x") or names or None
 
     @property
@@ -154,13 +146,14 @@ class Model:
 
         A fit finds and sorts them. Set this before the first one for another order, or for the labels of a loader.
         """
-        found = self._preprocessor.classes()
+        found = self._state.preprocessor.classes()
         return found.get(SOLE_OUTPUT) or found or None
 
     @classes.setter
     def classes(self, classes: Iterable[str] | Mapping[str, Iterable[str]]) -> None:
-        self._preprocessor.set_classes(classes)
+        self._state.preprocessor.set_classes(classes)
 
+    @refusing_keywords
     def compile(
         self,
         optimizer: OptimizerLike = "adam",
@@ -217,7 +210,7 @@ class Model:
             augment, scheduler, clip_grad_norm, accumulate, precision, torch_compile, fast, prepare, own_step
         )
         heads = Heads(self.module, loss, loss_weights, outputs, ignore_index, shift_labels, augment is not None)
-        heads.inherit(self._heads)
+        heads.inherit(self._state.heads)
         named = Metrics(metrics, heads, taken=TABLE)
         objective = Objective(self.module, heads, named, self.compute_loss if self._overrides("compute_loss") else None)
         parameters = objective.parameters()
@@ -236,8 +229,8 @@ class Model:
             self._held,
         )
         setup.begin_with({"weight_decay": weight_decay, "momentum": momentum, **settings})
-        self._setup = setup
-        self._use_heads(heads)
+        self._state.setup = setup
+        self._state.use_heads(heads)
         self._forget_calls()
         return self
 
@@ -260,10 +253,11 @@ class Model:
     def unfreeze(self, *globs: str) -> Self:
         """Let the parts that match, or all, train again. No new `compile` is needed. Returns the model."""
         freezing.unfreeze(self.module, globs or ("*",), self._held)
-        if self._fit_state and self._setup:
-            self._setup.optimizers.check_matched(self._setup.objective.parameters())
+        if self._fit_state and self._state.setup:
+            self._state.setup.optimizers.check_matched(self._state.setup.objective.parameters())
         return self
 
+    @refusing_keywords
     def fit(
         self,
         train: Data,
@@ -324,19 +318,13 @@ class Model:
         scheduler = TorchScheduler(spec, setup.settings, setup.options.accumulate) if spec else None
         return self._opened(train, val, config, check_finite, [callbacks, scheduler, progress_for(verbose)])
 
+    @refusing_keywords
     def evaluate(
         self, data: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
     ) -> dict[str, float]:
         """The loss and metrics over all of `data`, such as `{"loss": 0.31, "accuracy": 0.9}`."""
-        setup = self._ready("evaluate")
         batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
-
-        def open_pass(accelerator: Accelerator) -> Callable[[], dict[str, float]]:
-            source = accelerator.source(open_source(data, self._schema(check_finite, setup), batching))
-            rng, signal = self._rng_to_keep(source), accelerator.watch.before_user_code
-            return accelerator.evaluator(Evaluator(setup, source, rng, before_user_code=signal))
-
-        return self._run_pass(self._evaluations, data, batching, (check_finite,), open_pass)
+        return self._inference().evaluate(self._ready("evaluate"), data, batching, check_finite)
 
     def evaluate_rows(
         self,
@@ -351,15 +339,10 @@ class Model:
 
         Without `keep_outputs`, it does not hold on to large outputs.
         """
-        setup = self._ready("evaluate_rows")
         batching = Batching(batch_size, collate_fn=collate_fn, needs_all_rows=True)
-        source = open_source(data, self._schema(check_finite, setup), batching)
-        accelerator = Accelerator.for_one_pass(setup.options.fast and setup.objective.is_torch, source)
-        with self._final_weights():
-            accelerator.evaluator(plain := RowEvaluator(setup, accelerator.source(source), keep_outputs))()
-        assert plain.scores is not None
-        return plain.scores
+        return self._inference().evaluate_rows(self._ready("evaluate_rows"), data, batching, check_finite, keep_outputs)
 
+    @refusing_keywords
     def predict(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
     ) -> Predictions:
@@ -367,14 +350,16 @@ class Model:
 
         NumPy, pandas and lists give NumPy arrays. Anything else gives tensors.
         """
-        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, None)
+        return self._inference().predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, None)
 
+    @refusing_keywords
     def predict_proba(
         self, x: Data, *, batch_size: BatchSize = None, collate_fn: Collate | None = None, check_finite: bool = True
     ) -> Predictions:
         """Probabilities, in the shape of the outputs."""
-        return self._predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, probabilities)
+        return self._inference().predict(x, Batching(batch_size, collate_fn=collate_fn), check_finite, probabilities)
 
+    @refusing_keywords
     def predict_classes(
         self,
         x: Data,
@@ -391,7 +376,7 @@ class Model:
         if threshold is not None:
             threshold = number("threshold", threshold, below=1, positive=True)
         batching = Batching(batch_size, collate_fn=collate_fn)
-        return as_text(self._heads, self._predict(x, batching, check_finite, classes, threshold))
+        return as_text(self._state.heads, self._inference().predict(x, batching, check_finite, classes, threshold))
 
     def compute_loss(self, batch: Batch) -> LossResult:
         """Override this for an unusual step.
@@ -445,7 +430,7 @@ class Model:
         setup = self._ready("find_lr")
         steps = whole_number("steps", steps, least=10)
         # A stand-in takes the History. What preprocessing learns, and the size of a lazy layer, cannot be undone.
-        is_unmade = self._preprocessor.is_waiting or any(map(nn.parameter.is_lazy, self.module.parameters()))
+        is_unmade = self._state.preprocessor.is_waiting or any(map(nn.parameter.is_lazy, self.module.parameters()))
         model = copy.deepcopy(self) if is_unmade else copy.copy(self)
         config = FitConfig(
             steps, 1, setup.options.accumulate, False, seed, batch_size, shuffle, class_weight, collate_fn
@@ -461,13 +446,16 @@ class Model:
         """Show the layers and their parameter counts. With inputs `x`, also their output shapes for its first batch."""
         run = None
         if x is not None:
-            inputs = as_inputs(x, collate_fn is not None, self._preprocessor.takes_table)
-            if self._preprocessor.is_waiting:
+            inputs = as_inputs(x, collate_fn is not None, self._state.preprocessor.takes_table)
+            if self._state.preprocessor.is_waiting:
                 model = copy.deepcopy(self)
-                learn_preprocessing(inputs, None, model._schema(False, None), Batching(collate_fn=collate_fn))
+                learn_preprocessing(inputs, None, model._schema(False, for_loss=False), Batching(collate_fn=collate_fn))
                 return model.summary(x, collate_fn=collate_fn)
-            source = open_source(inputs, self._schema(False, None), Batching(collate_fn=collate_fn))
-            run = self._predictor(source, lambda output: output, RNGState(self.device, source.generator)).first_batch
+            inference = self._inference()
+            source = inference.open(inputs, Batching(collate_fn=collate_fn), False, for_loss=False)
+            run = inference.predictor(
+                source, lambda output: output, RNGState(self.device, source.generator)
+            ).first_batch
         summary = Summary(self.module, run)
         if is_first_rank():
             summary.show()
@@ -478,17 +466,18 @@ class Model:
 
         Models that `adopt` the result agree on those, even if each is fitted on only some of the rows.
         """
-        schema, before = self._schema(check_finite, self._ready("survey")), self._preprocessor.state_dict()
+        self._ready("survey")
+        schema, before = self._schema(check_finite, for_loss=True), self._state.preprocessor.state_dict()
         try:
             learn_preprocessing(data, None, schema, Batching())
             open_source(data, schema, Batching())
-            return self._preprocessor.survey()
+            return self._state.preprocessor.survey()
         finally:
-            self._preprocessor.load_state_dict(before)
+            self._state.preprocessor.load_state_dict(before)
 
     def adopt(self, survey: Survey) -> Self:
         """Before the first fit, take the classes and roles that `survey` found. Returns the model."""
-        self._preprocessor.adopt(survey)
+        self._state.preprocessor.adopt(survey)
         return self
 
     def explain(self) -> Explanation:
@@ -501,13 +490,12 @@ class Model:
         """Write the weights, the preprocessing, the optimizer's state and the settings."""
         if is_first_rank():
             files.check_no_checkpoint(path)
-            with self._final_weights():
+            with self._inference().final_weights():
                 files.write_tensors(path, self.state_dict())
 
     def state_dict(self) -> StateDict:
         """What `save` writes. As with a module's, its tensors are the live ones."""
-        state = model_state(self.module, self._setup, self._heads, self._feature_names, self._preprocessor)
-        return files.pack("model", state)
+        return self._state.saved(self.module)
 
     def load(self, path: PathLike, *, strict: bool = True) -> Self:
         """Read a saved model, a checkpoint or `SaveBest`'s file. Before `compile`, only what `predict` needs is taken.
@@ -521,45 +509,28 @@ class Model:
     def load_state_dict(self, stored: StateDict, *, strict: bool = True, name: PathLike = "The state") -> Self:
         """As `load`, for what `state_dict` gave. An error calls it by `name`."""
         self._check_idle("load")
-        state = as_model_state(name, stored)
-        if not flag("strict", strict):
-            loaded, report = load_what_fits(name, state, self.module)
-            first, *_, last = [*self.module.state_dict()] * 2
-            if state["feature_names"] and first in loaded:  # the first layer reads them
-                self._feature_names = {key: known for key, known in state["feature_names"].items() if key[0] == "x"}
-            if state["preprocessing"] and state["preprocessing"]["encoders"]:
-                self._preprocessor.load_state_dict(
-                    state["preprocessing"], "x" * (first in loaded) + "y" * (last in loaded)
-                )
-            self._forget_calls()
-            if self._setup:
-                self._setup.optimizers.forget_weights()
+        if flag("strict", strict):
+            self._state.load(self.module, stored, name)
+        else:
+            report = self._state.load_in_part(self.module, stored, name)
             if is_first_rank():
                 say(report)
-            return self
-        check_model_state(name, state, self.module, self._setup)
-        load_model_state(state, self.module, self._setup)
-        if state["feature_names"] is not None:
-            self._feature_names = state["feature_names"]
-            self._preprocessor.load_state_dict(state["preprocessing"])
-        if self._setup:
-            self._setup.settings.end_overrides()  # what a schedule had changed does not outlast its fit
-            self._setup.optimizers.train(False)
-        elif state["outputs"]:
-            self._use_heads(Heads.restored(self.module, state["outputs"]))
         self._forget_calls()
         return self
 
     def __getstate__(self) -> dict[str, object]:
         """A copy takes no part in a fit that is under way."""
-        return vars(self) | {"_fit_state": None, "_minimize": None}
+        return vars(self) | {"_fit_state": None, "_minimize": None, "_state": copy.copy(self._state)}
 
     @contextmanager
     def _opened(
         self, train: Data, val: Data | float | None, config: FitConfig, check_finite: bool, callbacks: Callbacks
     ) -> Iterator[OpenFit]:
         """Bad input costs nothing, not even the last History."""
-        before, preprocessing = (self.history, self._feature_names, self.epoch), self._preprocessor.state_dict()
+        before, preprocessing = (
+            (self.history, self._state.feature_names, self.epoch),
+            self._state.preprocessor.state_dict(),
+        )
         loop = None
         try:
             loop, accelerator = self._assemble(train, val, config, check_finite, callbacks)
@@ -568,8 +539,8 @@ class Model:
         except BaseException as error:
             has_trained = loop and self.history is loop.history and loop.position.step
             if not has_trained and (not loop or isinstance(error, ValueError | TypeError | OSError)):
-                self.history, self._feature_names, self.epoch = before
-                self._preprocessor.load_state_dict(preprocessing)
+                self.history, self._state.feature_names, self.epoch = before
+                self._state.preprocessor.load_state_dict(preprocessing)
             raise
         finally:
             self._fit_state = self._minimize = None
@@ -588,8 +559,8 @@ class Model:
         accelerator, stopwatch = Accelerator(setup.options.fast, config.passes_over), Stopwatch("data")
         room = accelerator.room if config.cache else None
         batching = Batching(config.batch_size, config.shuffle, dist=dist, collate_fn=config.collate_fn, cache=room)
-        schema = self._schema(check_finite, setup)
-        data = open_fit_data(train, val, schema, batching, accelerator.source, self._heads.are_classes)
+        schema = self._schema(check_finite, for_loss=True)
+        data = open_fit_data(train, val, schema, batching, accelerator.source, self._state.heads.are_classes)
         stopwatch.switch("other")
         step: Step
         if setup.options.has_own_step:
@@ -603,78 +574,26 @@ class Model:
         )
         for callback in loop.callbacks.by_name.values():
             callback.model = self
-        self._fit_state, self._feature_names = FitState(loop), data.schema.feature_names
+        self._fit_state, self._state.feature_names = FitState(loop), data.schema.feature_names
         self._minimize = own_step.minimize if setup.options.has_own_step else None
         return loop, accelerator
 
-    def _predict(
-        self, x: Data, batching: Batching, check_finite: bool, read: Callable[..., Predictions] | None, *options: object
-    ) -> Predictions:
-        check_keeps_order(x)
-        inputs = as_inputs(x, batching.collate_fn is not None, self._preprocessor.takes_table)
-
-        def open_pass(accelerator: Accelerator) -> Callable[[], Predictions]:
-            source = accelerator.source(open_source(inputs, self._schema(check_finite, None), batching))
-            reading = partial(read, self._heads, *options) if read else lambda output: output
-            return accelerator.predictor(self._predictor(source, reading, self._rng_to_keep(source)))
-
-        outputs = self._run_pass(self._predictions, inputs, batching, (check_finite, read, options), open_pass)
-        return like_inputs(in_users_units(self._heads, outputs) if self._heads.encoders else outputs, inputs)
-
-    def _run_pass(
-        self, calls: Repeated[T], data: Data, batching: Batching, options: tuple[object, ...], open_pass: OpenPass[T]
-    ) -> T:
-        if self._fit_state or batching.collate_fn:
-            with self._final_weights():
-                return calls(data, None, open_pass)
-        return calls(data, (batching.size, *options), open_pass)
-
-    def _use_heads(self, heads: Heads) -> None:
-        """An output's units no longer hold under a loss for classes, nor its classes under one for values."""
-        for name, encoder in list(self._preprocessor.of_outputs.items()):
-            kind = heads[name].loss.kind if name in heads.by_name else None
-            if kind and (kind == "values") == isinstance(encoder, LabelEncoder):
-                self._preprocessor.forget_target(name)
-        self._heads, heads.encoders = heads, self._preprocessor.of_outputs
+    def _inference(self) -> Inference:
+        return Inference(self.module, self.device, self._state, self._recordings, self._fit_state is not None)
 
     def _forget_calls(self) -> None:
-        is_fast, turns = self._setup is None or self._setup.options.fast, Turns()
-        self._predictions: Repeated[Predictions] = Repeated(is_fast, turns)
-        self._evaluations: Repeated[dict[str, float]] = Repeated(is_fast, turns)
-
-    def _predictor(self, source: Source, read: Callable[[Predictions], Predictions], rng: RNGState | None) -> Predictor:
-        options = self._setup.options if self._setup else TrainOptions()
-        return Predictor(self._heads.caller, self.device, options, source, read, rng)
-
-    def _final_weights(self) -> AbstractContextManager[None]:
-        """A schedule-free optimizer trains on other weights than those to score and to keep."""
-        return self._setup.optimizers.evaluating() if self._setup and self._fit_state else nullcontext()
+        self._recordings = Recordings(self._state.setup)
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Model, method)
 
-    def _rng_to_keep(self, source: Source) -> RNGState | None:
-        """A pass that a callback makes must not change what the fit draws."""
-        return RNGState(self.device, source.generator) if self._fit_state else None
-
-    def _schema(self, check_finite: bool, setup: TrainSetup | None) -> InputSchema:
-        schema = InputSchema(self.module, self.device, dict(self._feature_names), flag("check_finite", check_finite))
-        schema.preprocessor, schema.target_uses = self._preprocessor, self._heads.target_uses
-        schema.probe = partial(probe, self.module, outputs=list(self._heads.by_name))
-        if self._setup:
-            schema.prepare, schema.output_names = self._setup.options.prepare, self._heads.named_losses
-        if setup:
-            setup.objective.prepare(self.device, schema.target_dtype)
-            schema.validate_targets, schema.needs_targets = (
-                setup.objective.validate_targets,
-                setup.objective.is_torch and not setup.options.has_own_step,
-            )
-        return schema
+    def _schema(self, check_finite: bool, *, for_loss: bool) -> InputSchema:
+        return self._state.schema(self.module, self.device, check_finite, for_loss=for_loss)
 
     def _ready(self, action: str) -> TrainSetup:
-        if self._setup is None:
+        if self._state.setup is None:
             raise ValueError(f"Call compile before {action}, as in model.compile('adam', 'cross_entropy').")
-        return self._setup
+        return self._state.setup
 
     def _check_idle(self, action: str) -> None:
         if self._fit_state:

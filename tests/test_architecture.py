@@ -25,7 +25,8 @@ LAYERS = [
     {"accel"},
     {"display"},
     {"callbacks"},
-    {"lr_search", "row_scores", "data_facts"},
+    {"lr_search", "row_scores", "data_facts", "model_state"},
+    {"inference"},
     {"model"},
     {"ensemble"},
     {"experiments"},
@@ -64,7 +65,12 @@ def test_imports_point_down():
 
 
 def test_only_the_facade_imports_the_shortcuts():
-    assert {place for place, imported in BETWEEN_PLACES if imported == "accel"} - {"accel", "experiments"} == {"model"}
+    assert {place for place, imported in BETWEEN_PLACES if imported == "accel"} == {
+        "accel",
+        "experiments",
+        "inference",
+        "model",
+    }
 
 
 @pytest.mark.parametrize(("fast", "is_plain"), [(False, True), (True, False)])
