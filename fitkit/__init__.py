@@ -1,22 +1,27 @@
 """Keras-style `compile` and `fit` for any PyTorch module."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
+from fitkit._utils.keras_names import refuse_attribute
 from fitkit._utils.types import AxesLike, PathLike
-from fitkit.callbacks.checkpoint import Checkpoint
-from fitkit.callbacks.csv_logger import CSVLogger
-from fitkit.callbacks.early_stopping import EarlyStopping
-from fitkit.callbacks.evaluate import Evaluate
-from fitkit.callbacks.lambda_callback import LambdaCallback
-from fitkit.callbacks.live_plot import LivePlot
-from fitkit.callbacks.reduce_lr import ReduceLROnPlateau
-from fitkit.callbacks.save_best import SaveBest
-from fitkit.callbacks.schedule import Schedule, cosine, linear
-from fitkit.callbacks.tensorboard import TensorBoard
-from fitkit.callbacks.time_limit import TimeLimit
-from fitkit.callbacks.weight_averaging import WeightAveraging
-from fitkit.callbacks.weight_norm_logger import WeightNormLogger
+from fitkit.callbacks import (
+    Checkpoint,
+    CSVLogger,
+    EarlyStopping,
+    Evaluate,
+    LambdaCallback,
+    LivePlot,
+    ReduceLROnPlateau,
+    SaveBest,
+    Schedule,
+    TensorBoard,
+    TimeLimit,
+    WeightAveraging,
+    WeightNormLogger,
+)
+from fitkit.callbacks.schedule import cosine, linear
 from fitkit.data.batch import Batch
 from fitkit.data.dist import DistContext
 from fitkit.data.source import Source
@@ -40,8 +45,10 @@ from fitkit.row_scores import RowScores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+else:  # a type checker would take any name for valid
+    __getattr__ = partial(refuse_attribute, __name__)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "CSVLogger",

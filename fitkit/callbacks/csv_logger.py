@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from fitkit._utils.checks import flag
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.types import PathLike
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 from fitkit.history import csv_bytes
@@ -24,6 +25,7 @@ class CSVLogger(Callback):
 
     priority: float = Priority.OUTPUT
 
+    @refusing_keywords
     def __init__(self, path: PathLike, overwrite: bool = False) -> None:
         self.path = self._file = Path(path)
         self.overwrite = flag("overwrite", overwrite)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from fitkit._utils.checks import flag, whole_number
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.snapshot import Snapshot, restore_snapshot, take_snapshot
 from fitkit._utils.types import StateDict
 from fitkit.callbacks.monitor import Mode, Monitor
@@ -32,6 +33,7 @@ class EarlyStopping(Monitor):
         ```
     """
 
+    @refusing_keywords
     def __init__(
         self,
         monitor: str = "val_loss",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fitkit._utils.keras_names import check_name
 from fitkit.engine.callback import Callback
 
 
@@ -18,6 +19,7 @@ class LambdaCallback(Callback):
         names = [name for name in vars(Callback) if name.startswith("on_")]
         for name, function in hooks.items():
             if name not in names:
+                check_name("hook", name)
                 raise TypeError(f"{name!r} is not a hook. The hooks are {', '.join(names)}.")
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, got {function!r}.")

@@ -1,6 +1,7 @@
 """Lowering the learning rate when validation stalls."""
 
 from fitkit._utils.checks import number, whole_number
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.types import StateDict
 from fitkit.callbacks.monitor import Mode, Monitor
 from fitkit.engine.callback import Logs
@@ -24,6 +25,7 @@ class ReduceLROnPlateau(Monitor):
         ```
     """
 
+    @refusing_keywords
     def __init__(
         self,
         monitor: str = "val_loss",

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fitkit._utils import files
 from fitkit._utils.checks import flag
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.types import PathLike
 from fitkit.callbacks.monitor import Mode, Monitor
 from fitkit.engine.callback import Logs, Priority, read_only
@@ -31,6 +32,7 @@ class SaveBest(Monitor):
 
     priority: float = Priority.OUTPUT
 
+    @refusing_keywords
     def __init__(self, path: PathLike, monitor: str = "val_loss", mode: Mode = "auto", overwrite: bool = False) -> None:
         super().__init__(monitor, mode)
         self.path = self._file = Path(path)
