@@ -8,10 +8,13 @@ from pathlib import Path
 import matplotlib
 import pytest
 from matplotlib import pyplot
-from support import ENVIRONMENT, Script, classes, fit, model, network
+from support import ENVIRONMENT, Script, classes, fit, model, network, with_forward
+from torch import nn
 
 import fitkit
 from fitkit import History
+from fitkit.display import progress
+from fitkit.display.screens import TerminalScreen
 
 DATA = classes()
 HOSTILE = "_[red]$\\frac{$<b>\x1b[2J"
@@ -135,3 +138,62 @@ def test_live_plot_draws_to_a_file_while_training():
     look = fitkit.LambdaCallback(on_epoch_begin=lambda epoch, logs: seen.append(Path("live.png").exists()))
     fit(model(), DATA, DATA, 2, [fitkit.LivePlot(path="live.png"), look])
     assert seen == [False, True]
+
+
+@pytest.fixture
+def terminal(capsys, monkeypatch):
+    """Gives the lines that a terminal of 80 columns has been sent."""
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(TerminalScreen, "_draw_bar", lambda *_: None)
+    monkeypatch.setattr(progress, "PlainScreen", TerminalScreen)
+    return lambda: capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 30, 100, 1e3, 1e5])
+def test_rows_stay_aligned_within_80_columns_at_any_size_of_loss(scale, terminal):
+    data = DATA[0], scale * (DATA[0][:, 0] + 1)
+    fitted = model(nn.Linear(5, 1), "sgd", "mse", lr=0.05, metrics=["mae", "rmse", "r2"])
+    fit(
+        fitted,
+        data,
+        data,
+        8,
+        [fitkit.LambdaCallback(on_epoch_end=lambda e, logs: logs.update(a=-scale / e))],
+        verbose=1,
+    )
+    ends, rows = None, 0
+    for line in terminal():
+        assert len(line) <= 80
+        own = [match.end() for match in re.finditer(r"[^ *]+", line)]
+        if line.startswith("epoch"):
+            ends = own
+        elif re.match(r" +\d ", line):
+            assert own == ends
+            rows += 1
+    assert rows == 8
+
+
+def test_several_heads_show_their_validation_first_and_name_what_is_left_out(terminal):
+    net = with_forward(lambda self, x: {"kind": self.b(x), "price": self.a(x)[:, 0]})
+    fitted = model(
+        net, loss={"kind": "cross_entropy", "price": "mse"}, metrics={"kind": ["accuracy"], "price": ["mae"]}
+    )
+    fit(fitted, (DATA[0], {"kind": DATA[1], "price": DATA[0][:, 0]}), 0.2, verbose=1)
+    _, above, below, _, *closing = terminal()
+    assert above.split() == ["kind", "price", "kind", "price"] and below.split()[-2:] == ["val_accuracy", "val_mae"]
+    assert "also has 'loss/kind', 'loss/price'" in closing[0]
+
+
+def test_the_long_labels_of_a_grid_are_wrapped_and_stay_whole(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    vary = {"lr": [0.003], "dropout": [0.25, 0.5], "weight_decay": [0.0001]}
+    report = fitkit.compare(lambda: model(network(0.1)), DATA, 0.2, vary, grid=True, seeds=2, epochs=1, verbose=0)
+    assert max(map(len, str(report).splitlines())) <= 60
+    assert all(f"{row['val_loss']:.4f}" in str(report) for row in report.rows)
+    labels = report.plot_changes("changes.png").axes[0].get_yticklabels()
+    assert [label.get_text().replace("\n", " ") for label in labels] == [row["variant"] for row in report.rows[1:]]
+
+
+def test_last_weights_that_are_also_the_best_are_called_so(capsys):
+    fit(model(), DATA, DATA, 2, [Script([2.0, 1.0])], verbose=1)
+    assert "Kept the last weights, which were the best (val_loss 1.0000)." in capsys.readouterr().out

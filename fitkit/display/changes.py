@@ -1,15 +1,17 @@
 """Each variant's change from the baseline, with its interval."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from fitkit._utils.types import AxesLike, PathLike
-from fitkit.display.figures import GREY, PALETTE, dress, panels, save, shortened
+from fitkit.display.figures import GREY, PALETTE, dress, panels, save
 from fitkit.display.text import printable
 
+LABEL_WIDTH = 32
 _COLOURS = {"better": PALETTE[2], "worse": PALETTE[1], "underfits": PALETTE[3], "unclear": GREY}
 
 
@@ -17,8 +19,10 @@ def plot_changes(
     rows: Sequence[Mapping[str, Any]], monitor: str, sign: int, path: PathLike | None, ax: AxesLike
 ) -> Figure:
     figure, [axes] = panels(1, ax, in_pyplot=path is None)
+    # The variants of a grid may differ anywhere in their labels, so those are wrapped and not cut.
+    labels = [textwrap.wrap(printable(row["variant"]), LABEL_WIDTH, max_lines=4) or [""] for row in rows]
     if ax is None:
-        figure.set_figheight(1.1 + 0.32 * max(len(rows), 3))
+        figure.set_figheight(1.1 + (0.14 + 0.18 * max(map(len, labels), default=1)) * max(len(rows), 3))
     axes.axvline(0, color="black", linewidth=1)
     for place, row in enumerate(rows):
         colour = _COLOURS[row["verdict"]]
@@ -26,8 +30,10 @@ def plot_changes(
             axes.plot([row["change_low"], row["change_high"]], [place, place], color=colour, linewidth=2)
         axes.plot(row["change"], place, "o", color=colour)
         axes.text(1.02, place, row["verdict"], color=colour, va="center", transform=axes.get_yaxis_transform())
-    axes.set_yticks(range(len(rows)), [printable(shortened(row["variant"])) for row in rows], parse_math=False)
+    axes.set_yticks(range(len(rows)), ["\n".join(lines) for lines in labels], parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.xaxis.set_major_formatter("{x:g}")  # a shared factor such as 1e6 would run into the label
+    axes.locator_params("x", nbins=5)
     dress(axes, "", "")
     better = "lower" if sign > 0 else "higher"
     axes.set_xlabel(f"change in {printable(monitor)} from the baseline ({better} is better)", parse_math=False)

@@ -2,8 +2,11 @@
 
 import sys
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
+from fitkit._utils.names import abridged
 from fitkit.display import notebook
 from fitkit.display.tables import escape, history_table
 from fitkit.display.text import encodable, format_duration, format_value, printable, say
@@ -13,19 +16,22 @@ from fitkit.optim.settings import TABLE
 Rows = list[tuple[int, bool]]  # epochs, and whether each was the best so far
 Place = tuple[int, int, int | None]  # the epoch under way, its batches done, and its length
 NOTEBOOK_ROWS = 10
+NUMBER_WIDTH, GAP, BEST = 8, "  ", " *"
 
 
-class Screen:
+class Screen(ABC):
     """A place where lines, rows of epochs and a bar can be shown."""
 
     def __init__(self, history: History, epochs: int) -> None:
         self.history, self.epochs = history, epochs
 
+    @abstractmethod
     def say(self, line: str) -> None:
-        raise NotImplementedError
+        """Add a line of text."""
 
+    @abstractmethod
     def draw(self, rows: Rows, place: Place | None) -> None:
-        raise NotImplementedError
+        """Add the rows of some epochs, and show the bar at `place`, or remove it."""
 
     def close(self, line: str) -> None:
         self.say(line)
@@ -57,7 +63,8 @@ class TerminalScreen(Screen):
 
         super().__init__(history, epochs)
         self.console = Console(highlight=False, markup=False, emoji=False)
-        self._header: list[str] = []
+        self._widths: dict[str, int] = {}  # of every column, also those that are left out
+        self._header: dict[str, int] = {}
         self._bar: Any = None
         self._bar_epoch = 0
 
@@ -75,24 +82,43 @@ class TerminalScreen(Screen):
             self._draw_bar(*place)
 
     def _draw_rows(self, rows: Rows) -> None:
-        widths = {"epoch": max(5, len(f"{self.epochs:,}"))}
-        # What does not fit is left out, the least telling first.
-        for name in sorted(self.names(), key=lambda name: name not in ("loss", "val_loss")):
-            width = max(len(printable(name)), 8)
-            if sum(widths.values()) + 2 * len(widths) + width + 2 <= self.console.width or len(widths) == 1:
-                widths[name] = width
-        names = [name for name in self.names() if name in widths]
+        from rich.cells import cell_len
 
-        def line(first: object, cells: list[str]) -> str:
-            aligned = (cell.rjust(widths[name]) for name, cell in zip(names, cells, strict=True))
-            return encodable("  ".join([str(first).rjust(widths["epoch"]), *aligned]))
+        cells = {name: [format_value(self.history[name][epoch - 1]) for epoch, _ in rows] for name in self.names()}
+        for name, column in cells.items():  # a column never shrinks, so that the header is seldom repeated
+            self._widths[name] = max(self._widths.get(name, NUMBER_WIDTH), *map(cell_len, [*column, *_title(name)]))
+        first = max(len("epoch"), len(str(self.epochs)))
+        widths = self._columns_that_fit(self.console.width - first - len(BEST))
 
-        if names != self._header:
-            self._header = names
-            self.console.print(line("epoch", [printable(name) for name in names]), style="bold", soft_wrap=True)
-        for epoch, is_best in rows:
-            text = line(epoch, [format_value(self.history[name][epoch - 1]) for name in names])
-            self.console.print(text + " *" * is_best, style="cyan" if is_best else None, soft_wrap=True)
+        def line(start: object, texts: Iterable[str]) -> str:
+            padded = (" " * (width - cell_len(text)) + text for width, text in zip(widths.values(), texts, strict=True))
+            return GAP.join([str(start).rjust(first), *padded]).rstrip()
+
+        if widths != self._header:
+            self._header, titles = widths, [_title(name) for name in widths]
+            if any(above for above, _ in titles):
+                self.console.print(line("", (above for above, _ in titles)), style="bold", soft_wrap=True)
+            self.console.print(line("epoch", (below for _, below in titles)), style="bold", soft_wrap=True)
+        for place, (epoch, is_best) in enumerate(rows):
+            text = encodable(line(epoch, (cells[name][place] for name in widths)))
+            self.console.print(text + BEST * is_best, style="cyan" if is_best else None, soft_wrap=True)
+
+    def _columns_that_fit(self, room: int) -> dict[str, int]:
+        """The total losses matter most, then the validation metrics, and then the rest of validation."""
+        chosen: set[str] = set()
+        for name in sorted(
+            self._widths,
+            key=lambda name: (name not in ("loss", "val_loss"), not name.startswith("val_"), "loss/" in name),
+        ):
+            if len(GAP) + self._widths[name] <= room or not chosen:
+                chosen.add(name)
+                room -= len(GAP) + self._widths[name]
+        return {name: self._widths[name] for name in self.names() if name in chosen}
+
+    def close(self, line: str) -> None:
+        if left_out := [name for name in self._widths if name not in self._header]:
+            self.say(f"The History also has {abridged(left_out, 6)}, for which this terminal is too narrow.")
+        self.say(line)
 
     def _draw_bar(self, epoch: int, done: int, total: int | None) -> None:
         from tqdm import tqdm
@@ -137,3 +163,9 @@ class NotebookScreen(Screen):
             label += f", {format_duration(pace * (total - done))} left"
         amount = f' value="{done}" max="{total}"' if total else ""
         return f"<p><progress{amount}></progress> {label}</p>"
+
+
+def _title(name: str) -> tuple[str, str]:
+    """The two lines of a column's header. The name of an output, as in `loss/price`, goes on the upper one."""
+    below, _, above = encodable(printable(name)).partition("/")
+    return above, below

@@ -44,7 +44,10 @@ def closing_line(fit: FitState, seconds: float) -> str:
     monitor = outcome.monitor if outcome.monitor and history.has_chosen_best else "val_loss"
     if (best := history.best_epoch) and monitor in history:
         score = f"{monitor} {format_value(history[monitor][best - 1])}"
-        line += f" ({score})" if outcome.weights == "best" else f"; the best was epoch {best} ({score})"
+        if outcome.weights == "last" and best == done == fit.epoch:
+            line += f", which were the best ({score})"
+        else:
+            line += f" ({score})" if outcome.weights == "best" else f"; the best was epoch {best} ({score})"
     unreached = (
         f" The change of {name} to {value:g} at epoch {epoch} was never reached."
         for name, (epoch, value) in outcome.unreached.items()

@@ -3,6 +3,7 @@
 import html
 import io
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -12,13 +13,14 @@ from fitkit.display.text import count_of, encodable, format_value, printable
 from fitkit.history import History
 
 HISTORY_EDGE_ROWS = 5
+WIDTH_OF_A_PIPE, NARROWEST_TEXT, GAP = 160, 12, 2
 
 
 @dataclass
 class Table:
     """Rows of text under a header. The first `text_columns` are aligned left, and the rest right.
 
-    In a terminal that is too narrow, the `spare` columns are left out one by one.
+    In a terminal that is too narrow, the `spare` columns are left out one by one. Then the text is wrapped.
     """
 
     header: Sequence[str]
@@ -34,22 +36,29 @@ class Table:
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for place, name in enumerate(self.header):
             is_text = place < self.text_columns
-            grid.add_column(text.Text(_shown(name)), justify="left" if is_text else "right", overflow="fold")
+            grid.add_column(
+                text.Text(_shown(name)), justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text
+            )
         for place, row in enumerate(self.rows):
             grid.add_row(*(text.Text(_shown(cell)) for cell in row), style="bold" * (place in self.bold_rows))
         return console.Group(grid, *(text.Text(_shown(line)) for line in self.caption.splitlines()))
 
     def as_text(self) -> str:
+        from rich.cells import cell_len
         from rich.console import Console
 
-        buffer = io.StringIO()
-        Console(file=buffer, width=160, force_jupyter=False, color_system=None).print(self.as_rich())
-        lines = [line.rstrip() for line in buffer.getvalue().splitlines()]
-        if self.spare and len(lines[1]) > shutil.get_terminal_size((160, 0)).columns:
+        widths = [
+            max(cell_len(_shown(cell)) for cell in column) + GAP for column in zip(self.header, *self.rows, strict=True)
+        ]
+        room = shutil.get_terminal_size((WIDTH_OF_A_PIPE, 0)).columns
+        if self.spare and sum(widths) - GAP > room:
             kept = [name != self.spare[0] for name in self.header]
             header, *rows = (list(compress(row, kept)) for row in (self.header, *self.rows))
             return replace(self, header=header, rows=rows, spare=self.spare[1:]).as_text()
-        return encodable("\n".join(lines))
+        least = sum(widths[self.text_columns :]) + NARROWEST_TEXT * self.text_columns  # a number is never cut
+        buffer = io.StringIO()
+        Console(file=buffer, width=max(room, least), force_jupyter=False, color_system=None).print(self.as_rich())
+        return encodable("\n".join(line.rstrip() for line in buffer.getvalue().splitlines()))
 
     def as_html(self) -> str:
         def cells(tag: str, row: Sequence[str]) -> str:
@@ -63,11 +72,11 @@ class Table:
         return table + "".join(f"<p>{escape(line)}</p>" for line in self.caption.splitlines())
 
 
-class Tabular:
+class Tabular(ABC):
     """Something that prints, and shows in a notebook, as its table."""
 
-    def _table(self) -> Table:
-        raise NotImplementedError
+    @abstractmethod
+    def _table(self) -> Table: ...
 
     def __str__(self) -> str:
         return self._table().as_text()

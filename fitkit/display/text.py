@@ -47,7 +47,9 @@ def format_value(value: object) -> str:
         return "-"
     if not isinstance(value, float):
         return printable(value)
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.2e}"
+    if value == 0 or 1e-3 <= abs(value) < 1e3:
+        return f"{value:.4f}"
+    return f"{value:.1f}" if 1e3 <= abs(value) < 1e6 else f"{value:.2e}"
 
 
 def format_duration(seconds: float) -> str:

@@ -87,7 +87,7 @@ class Report(Tabular):
         if self._other_losses:
             notes.append(f"{abridged(self._other_losses)}: the loss is on another scale. Pass a metric as monitor.")
         if any(row["verdict"] == "underfits" for row in self.rows):
-            notes.append("One that underfits does no better on its training rows than a constant.")
+            notes.append("A variant underfits if it does no better on its training rows than a constant.")
         better = [row for row in self.rows if row["verdict"] == "better" and row["variant"] != STOPPED_EARLY]
         if STOPPED_EARLY in self.histories and better:
             winners = [row["variant"] for row in better if row["beats_early_stopping"]]
