@@ -19,7 +19,8 @@ plugins:
             members_order: source
             docstring_options: {warnings: false}
 nav:
-  - Training: index.md
+  - Tutorial: index.md
+  - training.md
   - data.md
   - tables.md
   - losses.md

@@ -1,5 +1,9 @@
-"""The code of the README, the manual and the docstrings runs."""
+"""The code of the README, the manual and the docstrings runs.
 
+`python tests/test_docs.py` runs the tutorial in docs/images, which draws its pictures anew.
+"""
+
+import os
 import re
 import textwrap
 
@@ -22,13 +26,26 @@ def run(codes):
 
 
 PAGES = {page.name: blocks(page.read_text("utf-8")) for page in sorted((ROOT / "docs").glob("*.md"))}
-SETUP = PAGES["index.md"][0]
+TUTORIAL, SETUP = PAGES.pop("index.md"), PAGES["training.md"][0]
 DOCUMENTED = [name for name in fitkit.__all__ if blocks(getattr(fitkit, name).__doc__)]
 
 
 def test_the_readme_trains_a_classifier(tmp_path):
     names = run(blocks((ROOT / "README.md").read_text("utf-8")))
     assert max(names["history"]["val_accuracy"]) > 0.9 and (tmp_path / "curves.png").exists()
+
+
+def test_the_tutorial_draws_its_pictures_and_shows_what_it_says(tmp_path):
+    names, text = run(TUTORIAL), (ROOT / "docs" / "index.md").read_text("utf-8")
+    assert {path.name for path in tmp_path.iterdir()} == set(re.findall(r"\(images/(.*?)\)", text))
+    plain, stopped, report = names["plain"], names["stopped"], names["report"]
+    assert plain.diagnose().verdict == "overfitting" and len(stopped.epoch) == stopped.best_epoch + 10
+    for cured in (names["dropout"], names["decay"]):
+        assert cured["loss"][-1] > plain["loss"][-1] and cured["val_loss"][-1] < plain["val_loss"][-1]
+    norms = names["switched"]["weight_norm"]
+    assert norms[0] < norms[73] > 2 * norms[-1]
+    assert {row["verdict"] for row in report.rows[1:]} == {"better"} and "stopping alone: none" in str(report)
+    assert report.best.evaluate(names["test"])["mae"] == pytest.approx(44, abs=2)
 
 
 @pytest.mark.parametrize("page", [page for page, codes in PAGES.items() if codes])
@@ -57,3 +74,8 @@ def test_the_augmentation_recipes_do_what_they_say():
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"::: fitkit\S*\.(\w+)", (ROOT / "docs" / "api.md").read_text("utf-8"))
     assert set(fitkit.__all__) <= set(listed)
+
+
+if __name__ == "__main__":
+    os.chdir(ROOT / "docs" / "images")
+    run(TUTORIAL)
