@@ -6,11 +6,14 @@ import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
-from support import Echo, assert_same_weights, classes, fit, model, network
+from support import Echo, assert_same_weights, batches, classes, fit, model, network
 from torch import nn
 from torch.nn import functional as F
 
 from fitkit import Batch
+from fitkit.data.dist import SINGLE_PROCESS
+from fitkit.objectives import accumulator
+from fitkit.objectives.scores import NamedTracker
 
 
 def scores(outputs, targets, /, loss, size=1, weight=None, **options):
@@ -114,6 +117,35 @@ def test_regression_metrics_match_sklearn_far_from_zero():
     assert found["mae"] == pytest.approx(sk.mean_absolute_error(truth, guess), rel=1e-5)
     assert found["r2"] == pytest.approx(sk.r2_score(truth.double(), guess.double()), rel=1e-5)
     assert found["mean_squared_error"] == pytest.approx(found["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("with_gaps", [False, True])
+@pytest.mark.parametrize("offset", [1e8, -1e12])
+def test_r2_does_not_depend_on_the_mean_of_the_targets(offset, with_gaps, monkeypatch):
+    monkeypatch.setattr(accumulator, "MOST_BATCHES", 2)  # so that several sums are merged
+    truth = torch.randn(80, 2, dtype=torch.float64) + offset
+    guess = truth + 0.5 * torch.randn(80, 2)
+    skipped = 30 * with_gaps  # the second column has no target in the first batches
+    expected = sk.r2_score(truth[:, 0], guess[:, 0]), sk.r2_score(truth[skipped:, 1], guess[skipped:, 1])
+    truth[:skipped, 1] = -1
+    fitted = model(Echo().double(), loss="mse", metrics=["r2"], ignore_index=-1 if with_gaps else None)
+    assert fitted.evaluate(batches(guess, truth, size=7))["r2"] == pytest.approx(sum(expected) / 2, rel=1e-6)
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, 1), (0.5, 0)])
+def test_r2_of_constant_targets_is_that_of_sklearn(error, expected):
+    truth = torch.full((30,), 0.1, dtype=torch.float64)
+    assert model(Echo().double(), loss="mse", metrics=["r2"]).evaluate((truth + error, truth))["r2"] == expected
+
+
+def test_r2_goes_on_from_the_sums_of_a_version_1_checkpoint():
+    truth = torch.randn(20, 1, dtype=torch.float64) + 5
+    guess = truth + 0.5 * torch.randn(20, 1)
+    head = model(Echo(), loss="mse")._setup.objective.heads.sole
+    tracker, early = NamedTracker("r2", head, torch.device("cpu")), truth[:12]
+    tracker.load_state_dict({"sums": ((guess - truth)[:12].square().sum(0), early.sum(0), early.square().sum(0), 12)})
+    tracker.update(guess[12:], truth[12:])
+    assert tracker.compute(SINGLE_PROCESS) == pytest.approx(sk.r2_score(truth, guess))
 
 
 def test_a_torchmetrics_object_keeps_train_and_validation_apart():

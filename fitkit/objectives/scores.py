@@ -80,14 +80,37 @@ def _error_sum(power: int, head: Head, output: Tensor, target: Tensor) -> Sums:
 
 
 def _moments(head: Head, output: Tensor, target: Tensor) -> Sums:
+    """The sums for R², per column: squared errors, an origin, the targets and their squares, and the rows.
+
+    The targets are measured from the origin, which is one of them. Measured from zero, their variance would be lost
+    to rounding wherever their mean is large.
+    """
     errors, truth, kept = _errors(head, output, target)
     columns = errors.shape[1] if errors.ndim == 2 else 1
     errors, truth = errors.reshape(-1, columns), truth.double().reshape(-1, columns)
-    rows = len(truth) if kept is None else kept.reshape(-1, columns).sum(dim=0)
-    return errors.square().sum(dim=0), truth.sum(dim=0), truth.square().sum(dim=0), rows
+    rows: int | Tensor
+    if kept is None:
+        origin, rows = truth[:1].sum(dim=0), len(truth)
+        centered = truth - origin
+    else:
+        kept = kept.reshape(-1, columns)
+        origin, rows = truth.gather(0, kept.byte().argmax(dim=0, keepdim=True))[0], kept.sum(dim=0)
+        centered = (truth - origin) * kept
+    return errors.square().sum(dim=0), origin, centered.sum(dim=0), centered.square().sum(dim=0), rows
 
 
-def _r2(squared_errors: Tensor, total: Tensor, squares: Tensor, rows: int | Tensor) -> float:
+def _merged_moments(first: Sums, second: Sums) -> Sums:
+    """Move the second sums to the origin of the first, and add them. A column without rows has no origin yet."""
+    errors, origin, total, squares, rows = first
+    new_errors, new_origin, new_total, new_squares, new_rows = second
+    origin = torch.where(torch.as_tensor(rows, device=origin.device) > 0, origin, new_origin)
+    offset = new_origin - origin
+    new_squares = new_squares + offset * (2 * new_total + new_rows * offset)
+    new_total = new_total + new_rows * offset
+    return errors + new_errors, origin, total + new_total, squares + new_squares, rows + new_rows
+
+
+def _r2(squared_errors: Tensor, origin: Tensor, total: Tensor, squares: Tensor, rows: int | Tensor) -> float:
     spread = squares - total.square() / rows
     is_constant = spread <= 1e-14 * squares
     return float(torch.where(is_constant, (squared_errors == 0).double(), 1 - squared_errors / spread).nanmean())
@@ -135,6 +158,10 @@ def _ranking(name: str, needs_both: bool, scores: list[Tensor], labels: list[Ten
     return sum(areas) / len(areas) if areas else math.nan
 
 
+def _added(first: Sums, second: Sums) -> Sums:
+    return tuple(map(operator.iadd, first, second))
+
+
 class Definition(NamedTuple):
     """A metric as sums that add up over batches and processes, and the value that follows from them."""
 
@@ -142,6 +169,7 @@ class Definition(NamedTuple):
     value: Callable[..., float]
     direction: str
     needs_classes: bool = False
+    merge: Callable[[Sums, Sums], Sums] = _added
 
 
 NAMED = {
@@ -160,7 +188,7 @@ NAMED = {
     "mae": Definition(partial(_error_sum, 1), quotient, "min"),
     "mse": Definition(partial(_error_sum, 2), quotient, "min"),
     "rmse": Definition(partial(_error_sum, 2), lambda total, count: math.sqrt(quotient(total, count)), "min"),
-    "r2": Definition(_moments, _r2, "max"),
+    "r2": Definition(_moments, _r2, "max", merge=_merged_moments),
 }
 
 
@@ -191,22 +219,22 @@ class NamedTracker:
                 f"{self.name!r} scores each column of the output apart, but their number differs between batches. If "
                 "they are time steps, give the output a last axis of length 1, so that all are scored together."
             )
-        self.sums = _added(self.sums, sums)
+        self.sums = self.definition.merge(self.sums, sums)
 
     def compute(self, dist: DistContext) -> float:
-        sums = self.sums if dist.size == 1 else reduce(_added, dist.gather(self.state_dict()["sums"]))
-        return self.definition.value(*sums) if sums else math.nan
+        of_processes = [self.sums] if dist.size == 1 else dist.gather(self.state_dict()["sums"])
+        found = [sums for sums in of_processes if sums]
+        return self.definition.value(*reduce(self.definition.merge, found)) if found else math.nan
 
     def state_dict(self) -> StateDict:
         return {"sums": map_tensors(Tensor.cpu, self.sums)}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.sums = map_tensors(lambda part: part.to(self.device), state["sums"])
+        if self.name == "r2" and len(self.sums) == 4:  # a version 1 checkpoint measures the targets from zero
+            errors, *rest = self.sums
+            self.sums = errors, torch.zeros_like(errors), *rest
 
 
 def _columns_of(sums: Sums) -> object:
     return sums[0][0].shape[1:] if isinstance(sums[0], list) else sums[0].shape
-
-
-def _added(first: Sums, second: Sums) -> Sums:
-    return tuple(map(operator.iadd, first, second)) if first and second else first or second
