@@ -213,8 +213,7 @@ class TorchLoss(Loss):
             target = target * (1 - smoothing) + smoothing / 2
         function = self._variant(reduction=reduction)
         if isinstance(function, nn.BCELoss):
-            with torch.autocast(output.device.type, enabled=False):  # BCELoss refuses to run under autocast
-                return function(output, target)  # type: ignore[no-any-return]
+            return _binary_cross_entropy(function, output, target)
         return function(output, target)  # type: ignore[no-any-return]
 
     def _apply_to_classes(
@@ -236,6 +235,19 @@ class TorchLoss(Loss):
         return functional.cross_entropy(
             output, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing
         )
+
+
+def _binary_cross_entropy(function: nn.BCELoss, output: Tensor, target: Tensor) -> Tensor:
+    """Apply BCELoss so that a NaN output gives a NaN loss, as it does under every other loss.
+
+    BCELoss itself raises on NaN, and on CUDA that leaves the device unusable. Nothing here branches on a tensor's
+    values, so the step can still be replayed.
+    """
+    numbers = output.nan_to_num()
+    with torch.autocast(output.device.type, enabled=False):  # BCELoss refuses to run under autocast
+        loss: Tensor = function(numbers, target)
+    zero_or_nan = output.detach() - numbers.detach()
+    return loss + (zero_or_nan if loss.ndim else zero_or_nan.sum())
 
 
 def weights_of(class_weights: Tensor, labels: Tensor) -> Tensor:
