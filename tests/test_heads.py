@@ -174,7 +174,11 @@ def test_heads_can_be_watched_smoothed_plotted_and_resumed():
         ({"metrics": {"prize": ["mae"]}}, TARGETS, "output 'prize'"),
         ({}, {"kind": KINDS}, "losses for the outputs 'kind', 'price'"),
         ({"loss": {"kind": "cross_entropy", "size": "mse"}, "loss_weights": None}, (KINDS, PRICES), "module returned"),
-        ({"loss": ["cross_entropy", "mse"], "loss_weights": None, "metrics": None}, (KINDS, PRICES), "serves a tuple"),
+        (
+            {"loss": ["cross_entropy", "mse"], "loss_weights": None, "metrics": None},
+            (KINDS, PRICES),
+            "for a tuple of outputs",
+        ),
         ({"loss": lambda out, y: 0}, TARGETS, "one loss takes them all"),
         ({}, {"kind": KINDS + 1, "price": PRICES}, "label 3"),
     ],

@@ -1,1 +1,1 @@
-"""What a model is scored by: losses, metrics, class weights and the meaning of its outputs."""
+"""Losses, metrics, class weights, and the description of a model's outputs that they share."""

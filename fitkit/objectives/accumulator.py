@@ -1,4 +1,4 @@
-"""Means over a pass, worked out many batches at a time so that no step waits for the device."""
+"""Averages the loss and metrics over a pass, many batches at a time, so that no step waits for the device."""
 
 import operator
 from collections.abc import Callable
@@ -27,9 +27,9 @@ _NO_CONTEXT = nullcontext()
 
 
 class Totals(NamedTuple):
-    """A pass that was made elsewhere. It has the metrics' `scores`, or else the `pair` to take them of."""
+    """The results of a pass that ran elsewhere. It holds the metrics' `scores`, or a `pair` to compute them from."""
 
-    values: dict[str, list[float]]  # those of each batch, as are the counts
+    values: dict[str, list[float]]  # one entry for each batch, as in `counts`
     counts: list[float] | dict[str, list[float]]
     pair: Pair | None
     scores: dict[str, float]
@@ -50,7 +50,7 @@ class MetricAccumulator:
         self.meter = Meter(objective.metrics, objective.heads, device) if with_metrics and objective.metrics else None
         self.runs_user_code = not all(isinstance(metric, str) for metric in objective.metrics.values())
         self._room, self._adds_heads = 0, False
-        # Each small tensor that outlives its step splits a large freed block, so that the process grows and slows.
+        # Small tensors that outlive their step fragment the CPU's heap, so a large model keeps none pending.
         sizes = (parameter.numel() for parameter in objective.module.parameters() if not is_lazy(parameter))
         self._is_large_on_cpu = device.type == "cpu" and sum(sizes) > MANY_PARAMETERS
         self.reset()
@@ -72,7 +72,7 @@ class MetricAccumulator:
             self._flush()
 
     def add_totals(self, totals: Totals) -> None:
-        """In place of `add`, for all the batches of a pass."""
+        """Add all the batches of a pass at once, instead of calling `add` for each."""
         values, counts, pair, self._scores = totals
         for name, each in values.items():
             self._keep(name, each, counts)
@@ -92,7 +92,7 @@ class MetricAccumulator:
             self.meter.reset()
 
     def means(self) -> dict[str, float]:
-        """The means so far, over every process."""
+        """Return the means so far, over all processes."""
         self._flush()
         sums = {name: self._sums(name) for name in self._stacks}
         if self.dist.size > 1:
@@ -118,7 +118,7 @@ class MetricAccumulator:
     def state_dict(self) -> StateDict:
         if not (self._pending or self._stacks):
             return {"room": self._room}
-        # Copies, because a view would be saved with all of its block.
+        # The tensors are copied, because saving a view would save its whole storage.
         own = {"pending": self._pending, "stacks": self._stacks, "meter": self.meter and self.meter.state_dict()}
         return {**map_tensors(lambda tensor: tensor.to("cpu", copy=True), own), "room": self._room}
 
@@ -146,8 +146,8 @@ class MetricAccumulator:
             self._update_metrics(results, targets)
 
     def _keep(self, name: str, values: Any, counts: Any) -> None:
-        """The values that a name has in some batches, with the counts of those batches."""
-        if isinstance(counts, dict):  # the sum over the heads counts wherever one of them does
+        """Store the values that some batches logged under `name`, with the counts of those batches."""
+        if isinstance(counts, dict):  # each head has its own counts, and any other name uses their sum
             self._adds_heads = True
             counts = counts.get(name) or list(map(sum, zip(*counts.values(), strict=True)))
         if type(counts[0]) is Tensor and set(map(type, counts)) == {Tensor}:
@@ -162,7 +162,7 @@ class MetricAccumulator:
             counts += sizes.tolist() if isinstance(sizes, Tensor) else map(float, sizes)
         if self.objective.is_summed(name):
             return sum(values), sum(counts)
-        # A mean of nothing may be NaN.
+        # Batches with a count of 0 are skipped, because their mean may be NaN.
         return sum(compress(map(operator.mul, values, counts), counts)), sum(counts)
 
     def _update_metrics(self, results: Any, targets: Any) -> None:
@@ -175,7 +175,7 @@ class MetricAccumulator:
             self.meter.update(pairs, joined_runs(pairs))
 
     def _calling_metrics(self) -> AbstractContextManager[None]:
-        """A metric of the user's may do anything, but must not change what training draws."""
+        """Return a context that keeps the user's metrics from changing the random numbers that training draws."""
         if not (self.meter and self.runs_user_code):
             return _NO_CONTEXT
         self.before_user_code()

@@ -1,4 +1,4 @@
-"""`class_weight`, as a weight for each row, time step or pixel of the training batches."""
+"""Turns `class_weight` into a weight for each row, time step or pixel of the training batches."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ ClassWeightSpec: TypeAlias = Mapping[int, float] | Mapping[str, float] | Literal
 
 
 class ClassWeights:
-    """Gives each item of a training batch the weight of its class. A class not named weighs 1."""
+    """Gives each item of a training batch the weight of its class. A class that is not listed has weight 1."""
 
     def __init__(self, spec: ClassWeightSpec, data: FitData, objective: Objective) -> None:
         if objective.heads.sole is None:
@@ -34,8 +34,11 @@ class ClassWeights:
             )
         self.objective, self.head, self.device = objective, objective.heads.sole, data.schema.device
         if self.head.loss.kind == "values":
-            raise ValueError("class_weight needs a loss for classes. For regression, weigh rows: Batch(X, y, w).")
-        self._has_looked = False
+            raise ValueError(
+                f"class_weight needs a classification loss, got {self.head.loss.name}. For regression, give each row "
+                "a weight: fit(fitkit.Batch(X, y, weight))."
+            )
+        self._has_seen_output = False
         if isinstance(spec, str) and spec == "balanced":
             with RNGState(self.device, data.train.generator).kept():
                 spec = self._balanced(data)
@@ -54,8 +57,8 @@ class ClassWeights:
 
     def __call__(self, batch: Batch) -> Batch:
         target = target_of(batch)
-        if not _is_one_label_a_row(target):
-            self._look_at_output(batch)
+        if not _has_one_label_per_row(target):
+            self._inspect_output(batch)
         weight = self.table[self._labels(target).clamp(0, len(self.table) - 1)]
         if batch.weight is not None:
             weight = weight * spread(batch.weight, weight)
@@ -68,28 +71,28 @@ class ClassWeights:
         if classes and max(self.weights) >= classes:
             raise ValueError(f"class_weight names class {max(self.weights)}, but classes run from 0 to {classes - 1}.")
 
-    def _look_at_output(self, batch: Batch) -> None:
-        """Only an output shows whether targets with several axes are one-hot, and along which."""
-        if not self._has_looked and self.head.spec.ndim is None and isinstance(target_of(batch), Tensor):
+    def _inspect_output(self, batch: Batch) -> None:
+        """Call the module once. Its output shows whether the targets are one-hot, and along which axis."""
+        if not self._has_seen_output and self.head.spec.ndim is None and isinstance(target_of(batch), Tensor):
             with Modes(self.objective.module).kept(training=False), torch.no_grad(), RNGState(self.device).kept():
                 self.objective.compute(batch._replace(weight=None))
-        self._has_looked = True
+        self._has_seen_output = True
 
     def _labels(self, target: Any) -> Tensor:
-        """The class of each item, or a negative number where it has none."""
+        """Return the class of each item, or a negative number for an item without a label."""
         spec = self.head.spec
         if not isinstance(target, Tensor) or (spec.kind == "binary" and target.ndim == 2 and target.shape[1] > 1):
             raise ValueError(
                 "class_weight needs one tensor of targets with one class each. For several labels per row, "
                 "use torch.nn.BCEWithLogitsLoss(pos_weight=...)."
             )
-        if _is_one_label_a_row(target):
+        if _has_one_label_per_row(target):
             target = target.flatten()
         elif spec.kind == "classes":
             target = spec.unshifted(target)
             if target.is_floating_point():
                 return _likeliest(spec, target)
-        elif spec.kind is None and target.is_floating_point():  # compute_loss has kept its output to itself
+        elif spec.kind is None and target.is_floating_point():  # compute_loss did not return its output
             return _likeliest(replace(spec, kind="classes"), target)
         labels: Tensor = target.round() if target.is_floating_point() else target
         return labels.long()
@@ -97,11 +100,14 @@ class ClassWeights:
     def _balanced(self, data: FitData) -> dict[int, float]:
         source = data.train
         if source.steps is None:
-            raise ValueError("class_weight='balanced' needs data of a known length. Give a mapping instead.")
+            raise ValueError(
+                "class_weight='balanced' needs data of a known length, to count its classes. Give the weights "
+                "yourself, as in class_weight={1: 5.0}."
+            )
         counts: Counter[int] = Counter()
         for target in source.labels():
-            if not (self._has_looked or _is_one_label_a_row(target)):
-                self._look_at_output(next(batch for batch, _ in source.read()))
+            if not (self._has_seen_output or _has_one_label_per_row(target)):
+                self._inspect_output(next(batch for batch, _ in source.read()))
             labels = self._labels(target)
             labels, sizes = (labels[:, 1:] if self.head.spec.shift else labels).unique(return_counts=True)
             counts.update(dict(zip(labels.tolist(), sizes.tolist(), strict=True)))
@@ -111,7 +117,7 @@ class ClassWeights:
         return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}
 
 
-def _is_one_label_a_row(target: Any) -> bool:
+def _has_one_label_per_row(target: Any) -> bool:
     return isinstance(target, Tensor) and target.shape[1:] in ((), (1,))
 
 

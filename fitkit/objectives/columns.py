@@ -1,7 +1,7 @@
-"""Calling the user's function of an output of shape (N, 1) with targets of shape (N,).
+"""Chooses the shape in which a user's function gets targets of shape (N,) when the output has shape (N, 1).
 
 `out - y` needs the targets as a column, and `out.squeeze(1) - y` needs them flat. In the other form, each
-silently broadcasts to (N, N). So the first call is watched, and what it shows holds for all later ones.
+silently broadcasts to (N, N). So the first call is traced, and the form that works is used from then on.
 """
 
 import math
@@ -24,7 +24,7 @@ MOST_FORMS = 16
 MOST_SQUARE_ELEMENTS = 1 << 22
 _ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, UserWarning, MemoryError)
 Function = Callable[[Any, Any], Any]
-Form = tuple[str, ...]  # of each flat target: "flat", "column", or "floats" for a column of floats
+Form = tuple[str, ...]  # for each flat target: "flat", "column", or "floats" (a column of floats)
 
 
 class TooLarge(BaseException):
@@ -32,7 +32,10 @@ class TooLarge(BaseException):
 
 
 class SquareCounter(private.DispatchMode):
-    """Counts the operators that broadcast outputs against targets. A ranking loss pairs each with their own kind."""
+    """Counts the operators that broadcast outputs against targets into an (N, N) tensor.
+
+    Comparing outputs with outputs, or targets with targets, is not counted, because ranking losses do it on purpose.
+    """
 
     def __init__(self, rows: int, output: Any, target: Any) -> None:
         super().__init__()
@@ -79,12 +82,12 @@ class ColumnRule:
         return bool(flat) and _case(flat) not in self._forms
 
     def in_form(self, output: Any, target: Any) -> Any:
-        """The targets in the chosen form."""
+        """Return the targets in the chosen form."""
         flat = _flat_targets(output, target)
         return _in_form(target, flat, self._forms[_case(flat)]) if flat else target
 
     def _choose(self, function: Function, output: Any, target: Any, flat: dict[int, Tensor]) -> Any:
-        """Try the given form and, only if it is in doubt, the others. No random draw is repeated or lost."""
+        """Try the given form first, and the others if it fails or broadcasts. Each try starts from one RNG state."""
         column = next(iter(flat.values()))
         rng = RNGState(column.device)
         start, costs = rng.state_dict(), dict[Form, float]()
@@ -102,7 +105,7 @@ class ColumnRule:
 
 
 def _tried(function: Function, output: Any, target: Any, rows: int) -> tuple[float, Any]:
-    """How badly a call went, from 0 to infinity, and its result."""
+    """Call the function, and return a cost and its result. The cost is 0 for a clean call, and infinite on error."""
     counter, to_numpy = SquareCounter(rows, output, target), CallLog(Tensor.numpy, Tensor.__array__)
     try:
         with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"), to_numpy, counter:
@@ -116,7 +119,7 @@ def _tried(function: Function, output: Any, target: Any, rows: int) -> tuple[flo
 
 
 def _ignores_pairing(function: Function, output: Any, target: Any) -> bool:
-    """NumPy's broadcasts cannot be watched. But one that pairs each row with every target ignores their order."""
+    """Detect a broadcast in NumPy, which cannot be traced, by testing whether the order of the targets matters."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return False
     outputs = output.new_tensor([-1, 0.2, 0.3, 0.6, 0.7, 0.8, 0.9]).unsqueeze(1)
@@ -131,7 +134,7 @@ def _ignores_pairing(function: Function, output: Any, target: Any) -> bool:
 
 
 def _flat_targets(output: Any, target: Any) -> dict[int, Tensor]:
-    """The places of the targets of shape (N,), each with an output of shape (N, 1)."""
+    """Map the position of each target of shape (N,) to an output of shape (N, 1), where there is one."""
     if type(output) is type(target) is Tensor:
         return {0: output} if target.ndim == 1 and output.shape == (target.shape[0], 1) else {}
     columns = {part.shape[:1]: part for part in leaves(output) if isinstance(part, Tensor) and part.shape[1:] == (1,)}
@@ -140,7 +143,7 @@ def _flat_targets(output: Any, target: Any) -> dict[int, Tensor]:
 
 
 def _case(flat: dict[int, Tensor]) -> object:
-    """A batch of one row broadcasts to nothing, so it settles nothing for larger ones."""
+    """Return the key under which a form is stored. A batch of one row cannot show a broadcast, so it has its own."""
     return tuple((place, output.shape[0] == 1) for place, output in flat.items())
 
 

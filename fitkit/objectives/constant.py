@@ -13,9 +13,10 @@ SMALLEST_SHARE = 1e-6
 
 
 def constant_loss(head: Head, batch: Batch, output: Tensor | None = None) -> float | None:
-    """For one label or one row of values in each row. `None` where no such prediction can be named.
+    """Return the loss of the best constant prediction, or `None` if it cannot be found.
 
-    The mean of a model's own `output` is tried too, since that suits a loss whose meaning is not known.
+    Each row must have one label or one vector of values. The mean of the model's `output` is also tried as the
+    constant, because that works for a custom loss too.
     """
     spec, target = head.spec, batch.y
     if head.loss.function is None or spec.ndim not in (1, 2) or not isinstance(target, Tensor) or target.ndim > 2:
@@ -25,7 +26,9 @@ def constant_loss(head: Head, batch: Batch, output: Tensor | None = None) -> flo
         shape = (len(target), *best.shape) if spec.kind == "classes" else (len(target), -1)[: spec.ndim]
         rows.append(best.expand(len(target), *best.shape).reshape(shape if output is None else output.shape))
     losses = [float(head.loss(spec, each.contiguous(), batch, False, head.has_ignored)[0]) for each in rows]
-    return min(losses, default=None) if not (losses and head.loss.reduction == "sum") else min(losses) / len(target)
+    if not losses:
+        return None
+    return min(losses) / len(target) if head.loss.reduction == "sum" else min(losses)
 
 
 def _from_targets(head: Head, batch: Batch) -> Tensor | None:

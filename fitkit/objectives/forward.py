@@ -1,4 +1,4 @@
-"""Calling the module on a batch, and reading a loss that the module or `compute_loss` has worked out."""
+"""Calls the module on a batch, and reads a loss that the module or `compute_loss` has computed."""
 
 import inspect
 import re
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fitkit.data.batch import Batch, map_tensors, outline, target_of
 from fitkit.objectives import hugging_face
 
-# "loss", perhaps the parts of `NOT_LOGGED`, and further scalars.
+# A step's result holds "loss", any of the keys in `NOT_LOGGED`, and other scalars to log.
 Result = dict[str, Any]
 LossResult: TypeAlias = Tensor | Mapping[str, object]  # what `compute_loss` may return
 NOT_LOGGED = ("output", "target", "count")
@@ -42,7 +42,7 @@ class Caller:
 
     Attributes:
         pretrained: The transformers model that the module is or holds, if there is one.
-        is_theirs: Whether the module's `forward` is that of transformers or peft.
+        is_theirs: Whether the module's `forward` is defined by transformers or peft.
     """
 
     def __init__(self, module: nn.Module, ignore_index: int | None) -> None:
@@ -56,9 +56,10 @@ class Caller:
         return list(inspect.signature(self.module.forward).parameters)
 
     def inputs(self, batch: Batch) -> Any:
-        """What the module needs for its output alone.
+        """Return the inputs that the module needs when fitkit computes the loss.
 
-        A decoder makes its own inputs from the labels. Any other model would only work out a loss that no one reads.
+        A Hugging Face decoder builds its inputs from the labels, so it gets them. Other models do not, because they
+        would only use them to compute a loss that is thrown away.
         """
         x, target = batch.x, target_of(batch)
         if not self.is_theirs or target is None:
@@ -72,7 +73,7 @@ class Caller:
         return {**x, "labels": self._padded(target)} if generates else _without_labels(x)
 
     def with_targets(self, batch: Batch) -> Any:
-        """What the module returns when it is given the targets too, as `labels` or `targets`."""
+        """Call the module with the inputs and, if it has a `labels` or `targets` argument, with the targets."""
         x, target = batch.x, self._padded(target_of(batch))
         given = x if isinstance(x, tuple) and not isinstance(x, PackedSequence) else (x,)
         names = self._arguments
@@ -89,7 +90,7 @@ class Caller:
 
 
 def own_loss(returned: Any) -> tuple[Tensor, Any]:
-    """The loss among what a module returned, and its logits if they are there too."""
+    """Find the loss in what a module returned, and the logits if there are any."""
     value, logits = None, None
     if isinstance(returned, Tensor):
         value = None if returned.ndim else returned
@@ -111,7 +112,7 @@ def own_loss(returned: Any) -> tuple[Tensor, Any]:
 
 
 def as_result(returned: object, method: str) -> Result:
-    """The loss that a `method` of the user's has, checked and in the standard form."""
+    """Check what the user's `method` returned, and convert it to a `Result`."""
     result = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     loss = result.get("loss")
     if not isinstance(loss, Tensor):
@@ -134,7 +135,7 @@ def as_result(returned: object, method: str) -> Result:
 
 @contextmanager
 def explaining_misfit(batch: Batch) -> Iterator[None]:
-    """Turn torch's complaint about the first batch into one that describes the data."""
+    """Turn torch's error on the first batch into one that describes the data."""
     try:
         yield
     except NotImplementedError as error:
@@ -154,11 +155,13 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
         ) from error
     except (RuntimeError, IndexError) as error:
         if "should be between 0 and 1" in str(error):
-            raise ValueError("'bce' needs probabilities. For raw outputs, use loss='bce_with_logits'.") from error
+            raise ValueError(
+                "'bce' needs probabilities, but got values outside 0 to 1. For raw outputs, use loss='bce_with_logits'."
+            ) from error
         if re.match(r"Target \S+ is out of bounds", str(error)):
             raise ValueError(
-                f"The loss was given a label that is no class: {error} Your own function gets the targets as they "
-                "are, so if that label marks padding or void, the function must be given the ignore_index too."
+                f"The loss was given a label that is not a class: {error} Your own function gets the targets "
+                "unchanged, so if that label marks padding or void, pass it as ignore_index inside the function too."
             ) from error
         if not _MISFIT.search(str(error)):
             raise

@@ -1,4 +1,4 @@
-"""Losses that fitkit cannot look into. They get the output and the targets as they were given."""
+"""Custom losses, and torch's losses of more than two tensors. They get the output and the targets unchanged."""
 
 import inspect
 from dataclasses import dataclass, field
@@ -32,12 +32,12 @@ _OF_SEVERAL: dict[type[nn.Module], tuple[Any, str]] = {
 
 
 @dataclass
-class Habits:
-    """What the first calls of a function have shown.
+class ObservedBehavior:
+    """What fitkit has learnt about a loss function by calling it.
 
     Attributes:
         gives_rows: Whether it returns one loss for each row, where a row has several targets.
-        inner: The options of the cross-entropy that it calls, by which that divides its mean.
+        inner: The options of the cross-entropy that it calls, if any. They determine the divisor of its mean.
         skips_first: Whether that cross-entropy gets the labels from the second step on, as a language model's does.
     """
 
@@ -53,7 +53,7 @@ class FunctionLoss(Loss):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self.habits = Habits()
+        self.observed = ObservedBehavior()
         self._is_torch_subclass = isinstance(function, (*MEANINGS, *_OF_SEVERAL))
         code = getattr(getattr(function, "forward", function), "__code__", None)
         self.reads_logits = code is not None and "logits" in (*code.co_names, *code.co_consts)
@@ -64,7 +64,7 @@ class FunctionLoss(Loss):
 
     @property
     def counts_each_target(self) -> bool:
-        return not self.habits.inner
+        return not self.observed.inner
 
     def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Scored:
         function = self.function
@@ -75,44 +75,44 @@ class FunctionLoss(Loss):
             if batch.weight is not None and self._weighs_items_alike():
                 options["reduction"] = "none"
             function = self._variant(**options)
-        call = self._first_call if self.habits.is_first_call else self.habits.columns
+        call = self._first_call if self.observed.is_first_call else self.observed.columns
         values = call(partial(self._call, function), output, batch.y)
         if not isinstance(values, Tensor):
-            raise TypeError(f"The loss must be a tensor, got {outline(values)}.")
+            raise TypeError(f"The loss must be a tensor, got {outline(values)}. Return it without calling .item().")
         if values.ndim == 0 and batch.weight is None:
             return values, None
         if isinstance(batch.y, Tensor) and batch.y.ndim and len(batch.y) < batch.y.numel():
-            self.habits.gives_rows = values.numel() == len(batch.y)
-            # Flattened, they may be in any order. A cross-entropy has made those of ignored labels 0 already.
-            if self.habits.inner and values.shape == (batch.y.numel(),) and batch.weight is None:
-                count = (batch.y != self.habits.inner["ignore_index"]).sum()
+            self.observed.gives_rows = values.numel() == len(batch.y)
+            # Flattened losses may be in any order, so no mask applies. Those of ignored labels are already 0.
+            if self.observed.inner and values.shape == (batch.y.numel(),) and batch.weight is None:
+                count = (batch.y != self.observed.inner["ignore_index"]).sum()
                 return ratio(values.sum(), count), count
         return self.reduce(spec, values, batch, masks)
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
-        habits, target = self.habits, batch.y
-        if isinstance(target, Tensor) and habits.gives_rows:
+        observed, target = self.observed, batch.y
+        if isinstance(target, Tensor) and observed.gives_rows:
             items = target.reshape(len(target), -1)
             kept = counted(spec, items) if masks else None
             mass = mass_of(items[:, 0], None if kept is None else kept.any(dim=1), batch.weight)
             return len(items) if mass is None else mass.sum()
-        if not (isinstance(target, Tensor) and habits.inner) or batch.weight is not None or self.reduction == "sum":
+        if not (isinstance(target, Tensor) and observed.inner) or batch.weight is not None or self.reduction == "sum":
             return super().count(spec, batch, masks)
-        labels = (target[:, 1:] if habits.skips_first or (spec.shift and target.ndim > 1) else target).long()
-        weights = habits.inner["weight"] if habits.inner["reduction"] == "mean" else None
-        is_kept = (labels != habits.inner["ignore_index"]) & (labels >= 0)
+        labels = (target[:, 1:] if observed.skips_first or (spec.shift and target.ndim > 1) else target).long()
+        weights = observed.inner["weight"] if observed.inner["reduction"] == "mean" else None
+        is_kept = (labels != observed.inner["ignore_index"]) & (labels >= 0)
         is_kept = is_kept if spec.ignore_index is None else is_kept & (labels != spec.ignore_index)
         return (is_kept if weights is None else is_kept * weights_of(weights, labels)).sum()  # type: ignore[no-any-return]
 
     def _first_call(self, function: Any, output: Any, target: Any) -> Any:
         with CallLog(functional.cross_entropy, functional.nll_loss) as log:
-            values = self.habits.columns(function, output, target)
-        self.habits.is_first_call = False
+            values = self.observed.columns(function, output, target)
+        self.observed.is_first_call = False
         if log.calls and isinstance(target, Tensor):
             (_, labels), options = log.calls[0]
-            self.habits.skips_first = target.ndim > 1 and torch.equal(labels.flatten(), target[:, 1:].flatten())
-            if not labels.is_floating_point() and (labels.numel() == target.numel() or self.habits.skips_first):
-                self.habits.inner = options
+            self.observed.skips_first = target.ndim > 1 and torch.equal(labels.flatten(), target[:, 1:].flatten())
+            if not labels.is_floating_point() and (labels.numel() == target.numel() or self.observed.skips_first):
+                self.observed.inner = options
         return values
 
     def _call(self, function: Any, output: Any, target: Any) -> Any:
@@ -159,7 +159,7 @@ class SpreadLoss(FunctionLoss):
 
 
 def as_loss(given: Any) -> Loss:
-    """The loss that `compile` was given for one output."""
+    """Wrap the loss that `compile` was given for one output."""
     if given is None:
         return Loss()
     function = _resolved(given)
@@ -199,12 +199,12 @@ def _check_arguments(function: Any) -> None:
     called = function.forward if isinstance(function, nn.Module) else function
     try:
         signature = inspect.signature(called)
-    except ValueError:  # a built-in function has none
+    except ValueError:  # a built-in function has no signature
         return
     try:
         signature.bind("output", "target")
     except TypeError:
         raise TypeError(
             f"A loss is called as loss(output, target), but this one takes ({', '.join(signature.parameters)}). Wrap "
-            "it to hand over the parts, as in loss=lambda output, target: function(output[0], target, output[1])."
+            "it to pass the arguments, as in loss=lambda output, target: function(output[0], target, output[1])."
         ) from None

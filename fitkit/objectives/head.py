@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fitkit._utils.types import StateDict
-from fitkit.data.batch import Batch
+from fitkit.data.batch import Batch, outline
 from fitkit.objectives.hugging_face import without_wrapping
 from fitkit.objectives.losses import Loss, Scored, TorchLoss
 from fitkit.objectives.outputs import IGNORED, Items, Outputs, OutputSpec
@@ -18,14 +18,14 @@ from fitkit.objectives.weights import Count
 
 @dataclass(frozen=True)
 class Declaration:
-    """What `compile` was told about one output. `None` stands for nothing.
+    """The options that `compile` was given for one output. `None` means that an option was not given.
 
     Attributes:
         weight: The factor on its loss in the sum over the outputs.
         usual_axis: The class axis to take where both would fit.
         is_causal: Whether the module is a language model that shifts the labels, unless told otherwise.
         width: The number of outputs of the module's last layer.
-        is_augmented: Whether labels may come to be ignored after they were checked.
+        is_augmented: Whether `augment` may add ignored labels after the targets were checked.
     """
 
     weight: float = 1.0
@@ -39,10 +39,10 @@ class Declaration:
 
 
 class Head:
-    """Scores one output. The first batch settles its `spec`, by which the loss and the metrics read the targets.
+    """Scores one output. The first batch completes its `spec`, which tells losses and metrics how to read targets.
 
     Attributes:
-        has_ignored: Whether some targets may be ignored. Until then, no step pays for a mask.
+        has_ignored: Whether some targets may be ignored. While it is false, steps skip the masking.
     """
 
     def __init__(self, loss: Loss, declared: Declaration) -> None:
@@ -55,12 +55,12 @@ class Head:
 
     @property
     def is_shift_implied(self) -> bool:
-        """Whether the shift comes from the kind of model. The user's own functions then do theirs, as in a loop."""
+        """Whether the shift comes from the type of model. The user's functions must then shift for themselves."""
         return self.spec.shift and self.declared.shift is None
 
     @property
     def checks_activation(self) -> bool:
-        """Whether the loss says what the output must be, and the user has not vouched for it."""
+        """Whether to check the last activation: the loss needs a certain output, and `outputs=` was not given."""
         return self._is_torch and self.loss.outputs in ("logits", "log_probs") and self.declared.outputs is None
 
     def forget_targets(self) -> None:
@@ -69,19 +69,19 @@ class Head:
         self._has_checked = False
 
     def check_seen(self) -> None:
-        """Check the targets so far against the spec, if no call of `settle` has."""
+        """Check the targets seen so far against the spec, unless `settle` has done so."""
         for seen in self._seen.values() if self._is_torch and not self._has_checked and self.spec.ndim else ():
             seen.check(self.spec)
 
     def validate(self, target: Any) -> Tensor | None:
-        """Check some targets, and flag their rows that have only ignored labels. `None` if there are none."""
+        """Check some targets. Return a mask of the rows whose labels are all ignored, or `None` if there are none."""
         spec = self.spec
         if _has_nothing_to_check(spec) or not _can_be_labels(target):
             return None
         seen = self._seen[_form_of(target)]
         ignored = seen.note(target, spec.ignore_index)
         if spec.is_inferred and spec.kind != "classes" and seen.lowest < 0 and self.declared.ignore_index is None:
-            self.spec, ignored = replace(spec, ignore_index=None), None  # among other negatives, -100 is a number
+            self.spec, ignored = replace(spec, ignore_index=None), None  # beside other negatives, -100 is a value
         if self._is_torch and (self._has_checked or spec.kind == "binary"):
             seen.check(spec)
         has_strays = seen.has_blanks if self._is_torch else seen.lowest < 0 and not target.is_floating_point()
@@ -93,7 +93,7 @@ class Head:
         return (ignored[:, 1:] if spec.shift and target.ndim > 1 else ignored).flatten().view(len(target), -1).all(1)
 
     def settle(self, output: Any, target: Any) -> OutputSpec:
-        """The spec, completed from the first output and its targets. All targets are then checked against it."""
+        """Complete the spec from the first output and its targets, check all targets against it, and return it."""
         spec = self.spec
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return spec
@@ -106,14 +106,14 @@ class Head:
         if not is_known:
             spec = self._settled(output, target)
         if self._is_torch:
-            spec.align(output, target)  # a misfit of shapes explains more than a stray label does
+            spec.align(output, target)  # first, because a wrong shape is a more useful error than a bad label
             for seen in self._seen.values():
                 seen.check(spec)
         self.spec, self._has_checked = spec, True
         return spec
 
     def score(self, output: Any, batch: Batch, training: bool) -> Scored:
-        """The loss of this head's output, where `batch.y` holds this head's targets."""
+        """Compute the loss of this head's output, where `batch.y` holds this head's targets."""
         spec = self.settle(without_wrapping(output) if self.loss.reads_logits else output, batch.y)
         if spec.shift and not (self._is_torch or self.is_shift_implied):
             output, target = self.for_functions(output, batch.y)
@@ -122,7 +122,7 @@ class Head:
         return self.loss(spec, output, batch, training, self.has_ignored)
 
     def count(self, batch: Batch) -> Count:
-        """The divisor of this head's mean over a batch."""
+        """Return the divisor of this head's mean over a batch."""
         _, target, weight = batch
         if weight is None and type(target) is Tensor and self.loss.counts_each_target:  # the usual cases
             if target.ndim == 1 and not self.has_ignored:
@@ -134,19 +134,22 @@ class Head:
         return self.loss.count(self.spec, batch, self.has_ignored)
 
     def items(self, output: Tensor, target: Tensor) -> Items:
-        """What the metrics of classes score."""
+        """Return the scores and labels for the classification metrics."""
         is_usual = output.ndim == 2 and target.ndim == 1 and target.dtype is torch.int64
         if is_usual and self._is_torch and self.spec.kind == "classes" and not self.has_ignored:
-            return Items(output, target)  # as the loss has taken them already
+            return Items(output, target)  # the loss has already checked them
         has_all_labels = self._is_torch and self.spec.kind == "binary" and not self.has_ignored
         return self.spec.items(output, target, masks=not has_all_labels)
 
     def for_functions(self, output: Any, target: Any) -> tuple[Any, Any]:
-        """The pair as the user's own functions get it: as given, but for a shift that the user asked for."""
+        """Return the output and targets for the user's functions. Only `shift_labels=True` changes them."""
         if not self.declared.shift:
             return output, target
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-            raise TypeError("shift_labels=True needs one tensor of outputs and one of targets for each loss.")
+            raise TypeError(
+                f"shift_labels=True needs one tensor of outputs and one of targets for each loss, got "
+                f"{outline(output)} and {outline(target)}. Leave it out, and shift the labels in your own function."
+            )
         axis = 2 if self.spec.kind == "classes" and self.spec.class_axis == 1 else 1
         steps = output.shape[axis] - 1
         shifted = target.narrow(axis if target.ndim == output.ndim else 1, 1, steps)
@@ -160,7 +163,7 @@ class Head:
         return asdict(self.spec)
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Take what an earlier model had learnt about this output, where this one does not know it yet."""
+        """Fill in the parts of the spec that are still unknown from a saved one."""
         earlier, spec = OutputSpec(**state), self.spec
         if spec.kind is None and earlier.is_inferred and earlier.kind == "binary":
             spec = replace(spec, kind="binary")
@@ -170,7 +173,7 @@ class Head:
     def _settled(self, output: Tensor, target: Tensor) -> OutputSpec:
         spec = self.spec
         if _form_of(target) not in self._seen and _can_be_labels(target) and not _has_nothing_to_check(spec):
-            self._seen[_form_of(target)].note(target.detach(), spec.ignore_index)  # made by `augment`, for one
+            self._seen[_form_of(target)].note(target.detach(), spec.ignore_index)  # `augment` may have made them
         if spec.shift and target.ndim < 2:
             if not self.is_shift_implied:
                 raise ValueError(
@@ -203,7 +206,7 @@ def _declared_spec(loss: Loss, declared: Declaration) -> OutputSpec:
 
 
 def _form_of(target: Tensor) -> object:
-    """Training may have probabilities where validation has labels, and each has rules of its own."""
+    """Return a key for the targets' form. Soft labels in training are checked apart from labels in validation."""
     return target.ndim, target.shape[1:] == (1,)
 
 

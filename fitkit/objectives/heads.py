@@ -20,7 +20,7 @@ from fitkit.objectives.head import Declaration, Head
 from fitkit.objectives.losses import Loss, LossLike, TorchLoss
 from fitkit.objectives.outputs import OutputSpec
 
-SOLE_OUTPUT = ""  # the name of all that a module returns, where one loss takes it
+SOLE_OUTPUT = ""  # the name of the module's whole output, when a single loss takes it
 T = TypeVar("T")
 PerOutput: TypeAlias = Mapping[str, T] | Mapping[int, T] | Sequence[T]
 
@@ -77,14 +77,14 @@ class Heads:
 
     @classmethod
     def restored(cls, module: nn.Module, state: StateDict) -> "Heads":
-        """The heads of a saved model, which have no losses but know what their outputs mean."""
+        """Rebuild the heads of a saved model. They describe the outputs, but have no losses."""
         heads = cls(module, None)
         for name, saved in state.items():
             heads[name].spec = OutputSpec(**saved)
         return heads
 
     def __getitem__(self, name: str) -> Head:
-        """The head of an output. One that has no loss of its own serves the metrics."""
+        """Return the head of an output, and create it on first use. Metrics need one even if there is no loss."""
         if name not in self.by_name:
             shared = self.sole if self.sole and self._is_shared else None
             declared = self._declaration(name, None)
@@ -112,7 +112,7 @@ class Heads:
 
     @property
     def are_classes(self) -> bool | None:
-        """Whether the targets are class labels, where the one loss, or a last layer of one output, says so."""
+        """Whether the targets are class labels, judged by the loss or the last layer's width. `None` if unknown."""
         if self.sole is None or self.sole.loss.kind is None:
             return False if self.sole and self.sole.declared.width == 1 else None
         return self.sole.loss.kind != "values"
@@ -129,7 +129,7 @@ class Heads:
         return parts if self.sole else {name: parts[name] for name in self._scored}
 
     def targets_for_metrics(self, target: Any) -> dict[str, Any]:
-        """All targets, under the names of their outputs. With a loss for each output, one tensor serves them all."""
+        """Return all targets under the names of their outputs. A single tensor is shared by all outputs."""
         parts = parts_of(target)
         if self.sole:
             return parts
@@ -148,7 +148,7 @@ class Heads:
         return parts
 
     def target_uses(self, names: Any) -> dict[str, TargetUse]:
-        """What the losses say about each array of targets. `names` is the targets with a name in each array's place."""
+        """Describe how the losses use each array of targets. `names` mirrors the targets, with names for arrays."""
         parts = self.targets(names) if self.are_several(names) else {SOLE_OUTPUT: names}
         uses = {}
         for name in {part for part in parts.values() if isinstance(part, str)}:
@@ -160,25 +160,25 @@ class Heads:
         return uses
 
     def check_classes(self) -> None:
-        """Once a batch has shown their width, outputs must have a column for each text label, to be named by it."""
+        """Check that each output has one column for each text label. Call this after the first batch."""
         for name, encoder in self.encoders.items():
             spec = self.by_name[name].spec if name in self.by_name else OutputSpec()
             if isinstance(encoder, LabelEncoder) and spec.ndim and len(encoder.classes) != (spec.class_count or 2):
                 raise ValueError(
                     f"The labels have {len(encoder.classes)} classes, {abridged(encoder.classes)}, but the module's "
-                    f"outputs tell {spec.class_count or 2} apart. Give it one output for each class, or name all "
+                    f"outputs are for {spec.class_count or 2}. Give it one output for each class, or name all "
                     "classes before the fit: model.classes = [...]."
                 )
 
     def outputs(self, output: Any, names: Sequence[str]) -> dict[str, Any]:
-        """The outputs of these names, among all that the module returned."""
+        """Split what the module returned into named outputs, and check that `names` are among them."""
         parts = parts_of(output, names)
         is_positional = isinstance(output, tuple | list) and all(name.isdigit() for name in names)
         if not parts.keys() >= set(names) or (is_positional and len(output) != len(self.names or names)):
             raise ValueError(
                 f"The losses and targets are for the outputs {abridged(self.names or names)}, but the module returned "
-                f"{outline(output)}. A list of losses serves a tuple of outputs, with None for an output that has no "
-                "loss, and a dict serves a dict."
+                f"{outline(output)}. Use a list of losses for a tuple of outputs, with None for an output that has no "
+                "loss, and a dict of losses for a dict of outputs."
             )
         return parts
 
@@ -193,7 +193,7 @@ class Heads:
             self[name].load_state_dict(saved)
 
     def inherit(self, earlier: "Heads") -> None:
-        """Keep what the targets showed under an earlier `compile` of the same module, but not what it declared."""
+        """Keep what was inferred from the targets under an earlier `compile`, but not that call's options."""
         self._earlier = {name: state | {"outputs": None} for name, state in earlier.state_dict().items()}
         self.load_state_dict({name: self._earlier[name] for name in self._earlier.keys() & self.by_name.keys()})
 
@@ -213,7 +213,7 @@ class Heads:
         return Declaration(weight, outputs, ignore_index, shift, usual_axis, is_causal, width, self._is_augmented)
 
     def _head(self, loss: Loss, declared: Declaration, usual_axis: int | None) -> Head:
-        """torch's own objects put the classes second. One `outputs` for all leaves alone those that a loss explains."""
+        """Build a head. An `outputs=` that was given once for all heads does not apply to a regression head."""
         if self.names and isinstance(self._options["outputs"], str) and loss.kind and not loss.outputs:
             declared = replace(declared, outputs=None)
         if self.caller.is_theirs and loss.kind is None:

@@ -38,12 +38,12 @@ def is_wrapped(output: Any) -> bool:
 
 
 def without_wrapping(output: Any) -> Any:
-    """The logits of a Hugging Face result; any other output as it is."""
+    """Return the logits of a Hugging Face result, and any other output unchanged."""
     return output.logits if is_wrapped(output) else output
 
 
 def predictions_in(output: Any) -> Any:
-    """The logits of a Hugging Face result, or else all that it holds but a loss."""
+    """Return the logits of a Hugging Face result or, if it has none, every field except the loss."""
     if isinstance(output, Mapping) and hasattr(output, "to_tuple") and not is_wrapped(output):
         return {name: part for name, part in output.items() if name != "loss"}
     return without_wrapping(output)
@@ -55,7 +55,7 @@ def has_their_forward(module: nn.Module) -> bool:
 
 
 def with_own_padding(model: Any, labels: Any, ignore_index: int | None) -> Any:
-    """Labels in which the ignored ones have the value that the model's own loss ignores."""
+    """Replace ignored labels with the value that the model's own loss ignores."""
     own = void_label(model) or IGNORED
     if ignore_index in (None, IGNORED, own) or not isinstance(labels, Tensor):
         return labels

@@ -1,4 +1,4 @@
-"""The outputs and targets of many batches, as those of one."""
+"""Joins the outputs and targets of many batches for the metrics."""
 
 from collections.abc import Mapping
 from itertools import chain, groupby
@@ -15,14 +15,14 @@ Pair = tuple[Any, Any]  # outputs and their targets
 
 
 def joined_runs(pairs: list[Pair]) -> list[Pair]:
-    """Each run of batches that can be joined row after row as one, in full precision."""
+    """Concatenate each run of consecutive batches whose shapes match, and widen 16-bit floats to float32."""
     if len(pairs) == 1:
         return [_joined(pairs)]
     return [_joined(list(alike)) for _, alike in groupby(pairs, key=_trailing_shapes)]
 
 
 def joined_pass(name: str, pairs: list[Pair], spec: OutputSpec | None) -> Pair:
-    """All batches as one, for the metric `name`. Sequences of several lengths are padded, or else put end to end."""
+    """Join all batches for the metric `name`. Sequences of different lengths are padded or put end to end."""
     if spec and len(set(map(_trailing_shapes, pairs))) > 1 and all(isinstance(p, Tensor) for p in chain(*pairs)):
         if spec.kind == "classes" and spec.ignore_index is not None:
             sizes = [max(column) for column in zip(*(output.shape[1:] for output, _ in pairs), strict=True)]
@@ -41,7 +41,7 @@ def joined_pass(name: str, pairs: list[Pair], spec: OutputSpec | None) -> Pair:
 
 
 def with_more_padding(spec: OutputSpec, output: Tensor, target: Tensor) -> Pair:
-    """The pair with one more ignored position, and with other outputs at that position."""
+    """Append one ignored position with arbitrary outputs, to test whether a metric leaves padding out."""
     axis = output.ndim - 1 - ((spec.kind == "classes" and spec.axis == -1) or output.shape[-1] == 1)
     sizes = [size + (place == axis) for place, size in enumerate(output.shape)][1:]
     longer, target = _padded(spec, output, target, sizes)
@@ -50,7 +50,7 @@ def with_more_padding(spec: OutputSpec, output: Tensor, target: Tensor) -> Pair:
 
 
 def _padded(spec: OutputSpec, output: Tensor, target: Tensor, sizes: list[int]) -> Pair:
-    """The pair with the output's trailing axes grown to `sizes`, where the new targets are ignored."""
+    """Pad the output's trailing axes to `sizes`, and pad the targets to match with ignored labels."""
     growth = [size - present for size, present in zip(sizes, output.shape[1:], strict=True)]
     of_target = list(growth)
     if target.ndim < output.ndim:
@@ -66,7 +66,7 @@ def _grown(tensor: Tensor, growth: list[int], value: int | None) -> Tensor:
 
 
 def _concatenated(parts: list[Any], is_output: bool) -> Any:
-    """A list holds a batch's rows, unless a module returns its several outputs in one."""
+    """Concatenate nested batches. A list is read as rows, unless it is a module's list of output tensors."""
     first = parts[0]
     if first is None or len(parts) == 1:
         return first
@@ -83,7 +83,7 @@ def _concatenated(parts: list[Any], is_output: bool) -> Any:
 
 
 def _trailing_shapes(pair: Pair) -> object:
-    """Equal for the batches that can be joined row after row."""
+    """Return a key that is equal for batches that can be concatenated."""
     output, target = pair
     if type(output) is type(target) is Tensor and (shape := tuple(output.shape)) and (labels := tuple(target.shape)):
         return shape[1:], labels[1:], target.dtype

@@ -1,4 +1,4 @@
-"""What a loss is, and torch's own losses, which read canonical targets."""
+"""The base class of losses, and the wrapper for torch's losses of an output and its targets."""
 
 import copy
 from collections.abc import Callable
@@ -33,18 +33,18 @@ MEANINGS: dict[type[nn.Module], tuple[Kind, Outputs | None]] = {
     nn.MultiLabelSoftMarginLoss: ("binary", "logits"),
     **dict.fromkeys(_OF_VALUES, ("values", None)),
 }
-Scored = tuple[Tensor, Count | None]  # a loss, and the divisor of its mean where the targets do not show it
+Scored = tuple[Tensor, Count | None]  # a loss, and the divisor of its mean if the targets do not determine it
 LossLike: TypeAlias = str | Callable[..., Tensor] | type[nn.Module] | None
 
 
 class Loss:
-    """A loss that the module or `compute_loss` works out. This is also the base of the others.
+    """The base class of losses. On its own, it stands for a loss that the module or `compute_loss` computes.
 
-    One number is taken for the mean over the targets that are not ignored. In each method, `masks` says that
-    some may be ignored.
+    A scalar loss is assumed to be the mean over the targets that are not ignored. In each method, `masks` says
+    whether any target may be ignored.
 
     Attributes:
-        kind: What the loss takes its output for, if that is known.
+        kind: The kind of output that the loss expects, if that is known.
         reduction: torch's name for how the function reduces a batch.
         reads_logits: Whether the function takes the logits out of a Hugging Face result itself.
     """
@@ -70,12 +70,12 @@ class Loss:
 
     @property
     def works_in_any_units(self) -> bool:
-        """Whether it is a loss of the difference between an output and its target."""
+        """Whether the loss depends only on output minus target, so that the targets can be standardized."""
         return isinstance(self.function, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss)
 
     @property
     def counts_each_target(self) -> bool:
-        """Whether, if none is ignored or weighted, each target counts as one."""
+        """Whether the mean divides by the number of targets, when none is ignored or weighted."""
         return self._has_no_class_weights
 
     @property
@@ -89,10 +89,10 @@ class Loss:
         self._smoothing, self._function_smoothing = value, getattr(self.function, "label_smoothing", 0.0)
 
     def __call__(self, spec: OutputSpec, output: Any, batch: Batch, training: bool, masks: bool) -> Scored:
-        raise NotImplementedError("This loss is not fitkit's to work out.")
+        raise NotImplementedError("This loss is computed by the module or by compute_loss.")
 
     def count(self, spec: OutputSpec, batch: Batch, masks: bool) -> Count:
-        """The divisor of a batch's mean: what the batch weighs in a mean over many."""
+        """Return the divisor of a batch's mean, which is the batch's weight in a mean over many batches."""
         _, target, weight = batch
         if not isinstance(target, Tensor) or self.reduction in ("sum", "batchmean"):
             return count_rows(batch) if weight is None else weight.sum()
@@ -101,7 +101,7 @@ class Loss:
         return target.numel() if mass is None else mass.sum()
 
     def reduce(self, spec: OutputSpec, values: Tensor, batch: Batch, masks: bool) -> tuple[Tensor, Count]:
-        """The mean of one loss for each row or item, and its divisor."""
+        """Average the losses of single rows or items. Return the mean and its divisor."""
         _, target, weight = batch
         kept = None
         if isinstance(target, Tensor) and target.ndim:
@@ -121,7 +121,7 @@ class Loss:
         return weighted_mean(values, mass), values.numel() if mass is None else mass.sum()
 
     def _variant(self, **options: object) -> Any:
-        """The loss object with other options. The user's own stays as it is."""
+        """Return the loss object with these options. It is copied if any differs, so the user's is never changed."""
         changes = {name: value for name, value in options.items() if getattr(self.function, name, value) != value}
         if not changes:
             return self.function
@@ -131,7 +131,7 @@ class Loss:
 
 
 class TorchLoss(Loss):
-    """One of torch's losses of an output and its targets, which can be taken item by item."""
+    """One of torch's losses of an output and its targets, which can also be computed item by item."""
 
     @property
     def can_smooth(self) -> bool:
@@ -156,7 +156,7 @@ class TorchLoss(Loss):
         return ratio(total, count) if isinstance(count, Tensor) else total / count, None
 
     def by_row(self, spec: OutputSpec, output: Tensor, batch: Batch, masks: bool) -> Tensor:
-        """The summed loss of each row, stacked on what each row adds to the divisor of the mean."""
+        """Return a (2, rows) tensor: each row's summed loss, and its contribution to the divisor of the mean."""
         output, target, is_labels = self._aligned(spec, output, batch.y)
         values, mass = self._of_items(spec, output, target, batch.weight, 0.0, masks)
         mass = torch.ones_like(values) if mass is None else mass
@@ -178,7 +178,7 @@ class TorchLoss(Loss):
         return self._divisor(items, mass, target if is_labels else None, weight)
 
     def _aligned(self, spec: OutputSpec, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, bool]:
-        """The pair as the loss takes it, and whether the targets are class labels."""
+        """Return the output and targets in the form that the loss takes, and whether the targets are labels."""
         output, target = spec.align(output, target)
         is_labels = self.kind == "classes" and not target.is_floating_point()
         if not is_labels and output.dtype != target.dtype:
@@ -189,10 +189,10 @@ class TorchLoss(Loss):
     def _of_items(
         self, spec: OutputSpec, output: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, masks: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The loss of each item, and what each weighs."""
+        """Return the loss and the weight of each item."""
         is_labels = self.kind == "classes" and not target.is_floating_point()
         kept = spec.kept(target) if masks or is_labels else None
-        if kept is not None and not is_labels:  # an ignored target need not be one that the loss can take
+        if kept is not None and not is_labels:  # zero the ignored targets, which may be out of the loss's range
             target = target * (kept.unsqueeze(1) if self.kind == "classes" else kept)
         values = self._apply(spec, output, target, "none", smoothing)
         if kept is not None and not leads(kept, values):
@@ -220,7 +220,7 @@ class TorchLoss(Loss):
         self, spec: OutputSpec, output: Tensor, target: Tensor, reduction: str, smoothing: float
     ) -> Tensor:
         is_soft = target.is_floating_point()
-        if output.ndim > 2 and spec.class_axis == -1:  # torch is quickest where the classes lie side by side
+        if output.ndim > 2 and spec.class_axis == -1:  # torch is fastest when the class axis is contiguous
             shape, output = output.shape[:1] + output.shape[2:], output.movedim(1, -1).flatten(0, -2)
             target = target.movedim(1, -1).flatten(0, -2) if is_soft else target.flatten()
             values = self._apply_to_classes(spec, output, target, reduction, smoothing)
@@ -231,7 +231,7 @@ class TorchLoss(Loss):
             weight = weight.to(output.dtype)
         if isinstance(self.function, nn.NLLLoss) and not (is_soft or smoothing):
             return functional.nll_loss(output, target, weight, ignore_index=ignore_index, reduction=reduction)
-        # Log-probabilities are their own logits, so this serves NLLLoss too.
+        # log_softmax leaves log-probabilities unchanged, so this is also right for NLLLoss.
         return functional.cross_entropy(
             output, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing
         )
@@ -251,12 +251,12 @@ def _binary_cross_entropy(function: nn.BCELoss, output: Tensor, target: Tensor) 
 
 
 def weights_of(class_weights: Tensor, labels: Tensor) -> Tensor:
-    """The weight of each label. That of an ignored one has no meaning."""
+    """Look up the weight of each label. An ignored label gets an arbitrary one."""
     return class_weights[labels.clamp(0, len(class_weights) - 1)]
 
 
 def counted(spec: OutputSpec, target: Tensor) -> Tensor | None:
-    """Which of the given targets count. No class is negative, so a loss can only have ignored such a label."""
+    """Return a mask of the targets that are not ignored. Any negative class label counts as ignored."""
     kept = None if spec.ignore_index is None else target != spec.ignore_index
     return kept & (target >= 0) if kept is not None and spec.kind == "classes" else kept
 

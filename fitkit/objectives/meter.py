@@ -30,18 +30,18 @@ class Tracker(Stateful, Protocol):
         """Begin a new pass."""
 
     def update(self, output: Any, target: Any) -> None:
-        """Take in some rows."""
+        """Add some rows."""
 
     def compute(self, dist: DistContext) -> object:
-        """A number, or several in a list or dict, over the rows of every process."""
+        """Return the value over the rows of all processes: a number, or a list or dict of numbers."""
 
 
 class Meter:
     """Hands each metric the output that it scores.
 
     Attributes:
-        has_own_targets: Whether `compute_loss` makes the targets, which then go with its output as they are.
-        encoders: Those by which outputs and targets go back to the user's units.
+        has_own_targets: Whether `compute_loss` returns the targets. They are then used without an implied shift.
+        encoders: The encoders that convert outputs and targets back to the user's units.
     """
 
     def __init__(self, metrics: Metrics, heads: Heads, device: torch.device) -> None:
@@ -59,13 +59,13 @@ class Meter:
             tracker.reset()
 
     def update(self, batches: list[Pair], joined: list[Pair]) -> None:
-        """Take in some batches, which are also given `joined` into fewer."""
+        """Add some batches. `per_batch` metrics get `batches`, and the others get the same rows as `joined`."""
         for names, pairs in ((self._of_any_rows, joined), (self._per_batch, batches)):
             for pair in pairs if names else ():
                 self._update(names, *(map_tensors(Tensor.cpu, pair) if self._leaves_device else pair))
 
     def try_out(self, pass_rows: int | None) -> None:
-        """Refuse a function that cannot score what it was given so far, or hold that for a pass of so many rows."""
+        """Raise if a metric function fails on the rows so far, or if `pass_rows` rows would be too large to keep."""
         for tracker in self._trackers.values():
             if isinstance(tracker, FunctionTracker):
                 tracker.try_out(pass_rows)
@@ -80,7 +80,7 @@ class Meter:
         return values
 
     def trackers(self, places: list[tuple[str, str]] | None = None) -> dict[str, Any]:
-        """Those that have been used, or those of some metrics and outputs, in order and under their logged names."""
+        """Return trackers by logged name: those of the (metric, output) pairs in `places`, or else all in use."""
         return {
             self.metrics.logged_name(name, output): self._tracker(name, output)
             for name in self.metrics
@@ -133,7 +133,7 @@ class Meter:
 
 
 def _part(key: str, output: Any, targets: Any) -> Pair:
-    """One output, with its own targets or the one tensor of them that serves all."""
+    """Return one output with its targets, which may be a single tensor that all outputs share."""
     outputs = parts_of(output, [key])
     if key not in outputs or (isinstance(targets, Mapping) and key not in targets):
         known = abridged(targets) if isinstance(targets, Mapping) else outline(targets)
@@ -145,7 +145,7 @@ def _part(key: str, output: Any, targets: Any) -> Pair:
 
 
 def _flattened(name: str, value: Any) -> dict[str, float]:
-    """A per-class or named result as one column each."""
+    """Flatten a list or dict of results into one logged name for each number."""
     if isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1):
         return {name: float(value)}
     parts = value.items() if isinstance(value, Mapping) else enumerate(value)

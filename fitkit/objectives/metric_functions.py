@@ -53,7 +53,7 @@ def per_batch(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def without_ignored(head: Head, output: Any, target: Any) -> Pair | None:
-    """The items that count, one to a row. `None` if none is ignored."""
+    """Return the items that are not ignored, one in each row, or `None` if no item is ignored."""
     spec = head.spec
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or spec.kind is None:
         return None
@@ -102,7 +102,10 @@ class FunctionTracker:
         self._held.append(map_tensors(Tensor.cpu, pair))
 
     def try_out(self, pass_rows: int | None) -> None:
-        """A first batch may lack a class or a spread, which says nothing about the whole pass."""
+        """Call the function on the first batch, so that a wrong one fails early.
+
+        One batch may lack a class or have constant targets, so errors that this could cause are avoided or ignored.
+        """
         if not self._held:
             return
         self._check_size(self._bytes * (pass_rows or 0) / self._rows)
@@ -157,7 +160,7 @@ class FunctionTracker:
         return labels.numel() if kept is None else int(kept.sum())
 
     def _value(self, output: Any, target: Any) -> Any:
-        """The function's result, to which no ignored label has contributed."""
+        """Call the function so that no ignored label affects its result."""
         if self._reading:
             try:
                 return self._as_numbers(self.function(target.numpy(force=True), output.numpy(force=True)))
@@ -169,14 +172,14 @@ class FunctionTracker:
         given, items = self.head.for_functions(output, target), without_ignored(self.head, output, target)
         if items is None:
             return self._call(*given)
-        # A function of whole sequences or images may leave out the padding itself. Then more of it changes nothing.
+        # If the function leaves out the padding itself, extra padding does not change its result.
         value = None
         if self.head.spec.unshifted(target).ndim > 1:
             with suppress(*_MISFITS):
                 padded = self.head.for_functions(*with_more_padding(self.head.spec, output, target))
                 first, second = self._call(*given), self._call(*padded)
                 value = first if np.allclose(leaves(first), leaves(second), rtol=1e-6, atol=0) else None
-        if any(leaves(value)):  # a share of 0 stays 0 in any case, and so proves nothing
+        if any(leaves(value)):  # a result of 0 proves nothing, since padding may leave it at 0 either way
             return value
         try:
             if self._is_the_same_on_items(output, target):
@@ -190,11 +193,11 @@ class FunctionTracker:
             reason = str(error)
         raise ValueError(
             f"The metric {self.name!r} does not leave out the label {self.head.spec.ignore_index} itself, and cannot "
-            f"take only the items that count, in the shapes {items[0].shape[:]} and {items[1].shape[:]}: {reason}"
+            f"take only the labelled items, in the shapes {items[0].shape[:]} and {items[1].shape[:]}: {reason}"
         )
 
     def _is_the_same_on_items(self, output: Tensor, target: Tensor) -> bool:
-        """Whether, without any padding, the function gives the same for whole sequences as for their items."""
+        """Whether the function gives the same result for unpadded sequences as for their items in one flat batch."""
         spec = self.head.spec
         if spec.kind != "classes" or spec.ignore_index is None or not 1 < target.ndim < output.ndim:
             return True
@@ -210,7 +213,7 @@ class FunctionTracker:
         return self._as_numbers(self._columns(self.function, output, target))
 
     def _as_numbers(self, value: Any) -> Any:
-        """A tensor holds a value for each row. A dict, or an array from scikit-learn, holds several results."""
+        """Convert a result to floats. A tensor is averaged. A dict, or an array from scikit-learn, gives several."""
         if isinstance(value, Mapping):
             return {key: self._as_numbers(part) for key, part in value.items()}
         if isinstance(value, Tensor):

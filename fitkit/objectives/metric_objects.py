@@ -21,7 +21,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def is_torchmetric(metric: object) -> bool:
-    # Whoever holds one has imported torchmetrics, which takes seconds.
+    # Importing torchmetrics takes seconds, and a user who has such an object has already done it.
     torchmetrics = sys.modules.get("torchmetrics")
     return torchmetrics is not None and isinstance(metric, torchmetrics.Metric)
 
@@ -32,7 +32,7 @@ def is_collection(metric: object) -> bool:
 
 
 def is_for_one_output(metric: Any) -> bool:
-    """Whether this is one of the library's metrics of two tensors. The user's own may take several outputs."""
+    """Whether this is a built-in torchmetrics metric of two tensors. The user's own may take several outputs."""
     is_the_librarys = all(type(part).__module__.startswith("torchmetrics.") for part in _innermost(metric))
     return is_the_librarys and type(metric).__name__ != "MultitaskWrapper"
 
@@ -47,11 +47,11 @@ class ObjectTracker:
         layouts = set(map(_layout_of, self._inner))
         if len(layouts) > 1 or len({getattr(part, "ignore_index", None) for part in self._inner} - {None}) > 1:
             raise ValueError(
-                f"The metrics inside {type(metric).__name__} take different forms of input. Give them one by one."
+                f"The metrics inside {type(metric).__name__} take different forms of input. List them separately."
             )
         self._layout = layouts.pop() if type(metric).__name__ != "MultitaskWrapper" else None
         self._takes_vectors = is_for_one_output(metric) and getattr(metric, "num_outputs", None) == 1
-        # The library's metrics leave out their own `ignore_index`, so ours is translated into that.
+        # torchmetrics objects have their own `ignore_index`, so ignored labels are rewritten to that value.
         own = (part.ignore_index for part in self._inner if getattr(part, "ignore_index", None) is not None)
         self._ignore_index = next(own, IGNORED)
         self._can_ignore = all(hasattr(part, "ignore_index") for part in self._inner)
@@ -70,7 +70,7 @@ class ObjectTracker:
             pair = without_ignored(self.head, output, target) or self.head.for_functions(output, target)
             if self._takes_vectors and all(isinstance(part, Tensor) and part.numel() == len(part) for part in pair):
                 pair = pair[0].flatten(), pair[1].flatten().to(pair[0].dtype)
-            if self._columns.is_in_doubt(*pair):  # a trial must not count
+            if self._columns.is_in_doubt(*pair):  # try it on a clone, so that the rows are not counted twice
                 self._columns(self.metric.clone().update, *pair)
             self.metric.update(pair[0], self._columns.in_form(*pair))
             return
@@ -111,13 +111,13 @@ class ObjectTracker:
 
 
 def _gathered(dist: DistContext, state: Tensor, group: object = None) -> list[Tensor]:
-    """Every process's state. torchmetrics' own exchange aborts where one of them has had no rows."""
+    """Gather the state of every process. torchmetrics' own gather aborts if a process has had no rows."""
     states = dist.gather(state.cpu())
     return [each.to(state.device) for each in states if each.numel()] or [state]
 
 
 def _innermost(metric: Any) -> list[Any]:
-    """The metrics that do the work inside wrappers and arithmetic. The user's own class is not looked into."""
+    """Return the metrics inside torchmetrics' wrappers and expressions. The user's own class is not unwrapped."""
     is_wrapper = type(metric).__module__.startswith(("torchmetrics.wrappers", "torchmetrics.metric"))
     if is_torchmetric(metric) and not is_wrapper:
         return [metric]
@@ -138,7 +138,10 @@ def _binary(spec: OutputSpec, output: Tensor, labels: Tensor, metric: Any) -> Pa
         scores = spec.probabilities(output)
         return (scores[:, 0], labels[:, 0]) if scores.shape[1:] == (1,) else (scores, labels)
     if output.shape[1] != 2:
-        raise ValueError(f"{type(metric).__name__} scores two classes, but the output has {output.shape[1]}.")
+        raise ValueError(
+            f"{type(metric).__name__} is for two classes, but the output has {output.shape[1]}. "
+            "Use the Multiclass version of the metric."
+        )
     return _multiclass(spec, output, labels, metric)[0][:, 1], labels
 
 
@@ -164,7 +167,7 @@ def _tokens(spec: OutputSpec, output: Tensor, labels: Tensor, metric: Any) -> Pa
 
 
 def _masks(spec: OutputSpec, output: Tensor, labels: Tensor, metric: Any) -> Pair:
-    """One channel of yes or no for each class. An ignored pixel is in none, and is guessed to be in none."""
+    """Return predicted and true one-hot masks. An ignored pixel belongs to no class in either."""
     if spec.kind == "binary":
         guesses = spec.says_yes(output)
         if output.ndim == 3:  # images without an axis for their one channel

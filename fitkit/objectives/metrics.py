@@ -1,4 +1,4 @@
-"""The metrics of `compile`: their names in the History, the outputs that they score, and their better side."""
+"""The metrics of `compile`: their logged names, the outputs that they score, and whether higher is better."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ class Metrics(Mapping[str, Metric]):
         return len(self._by_name)
 
     def outputs_of(self, name: str, outputs: list[str]) -> list[str]:
-        """Which of a module's `outputs` a metric scores, one at a time. The user's function takes them together."""
+        """Return the outputs that a metric scores separately. The user's own function gets them all together."""
         if name in self._output_of:
             return [self._output_of[name]]
         if name in outputs:
@@ -92,7 +92,7 @@ class Metrics(Mapping[str, Metric]):
 
 
 def direction_of(name: str, metrics: Mapping[str, Metric]) -> str | None:
-    """The better side of a logged name, "min" or "max", where it is known."""
+    """Return "min" if lower values of a logged name are better, "max" if higher ones are, or `None` if unknown."""
     while "_" in name and not {name, name.rpartition("/")[0]} & {*metrics, *NAMED}:
         name = name.partition("_")[2]  # the name of the data set, such as "val"
     whole = name.rpartition("/")[0] or name

@@ -15,19 +15,19 @@ from fitkit._utils.names import abridged
 from fitkit.data.batch import leaves
 from fitkit.objectives.outputs import Outputs
 
-# Operators by their names in lower case, without underscores. After one of these, the values still mean the same.
+# Operators are named in lower case, without underscores. These keep logits as logits, and probabilities as such.
 REARRANGING = frozenset(
     "view unsafeview reshape reshapealias squeeze unsqueeze permute transpose t expand select slice index "  # noqa: SIM905
     "indexselect clone tocopy alias detach split splitwithsizes unbind mean cat stack clamp clampmin clampmax".split()
 )
-_SCALING = ("mul", "div", "nativedropout")  # by a constant or a mask, which makes no log-probabilities
+_SCALING = ("mul", "div", "nativedropout")  # scaling by a constant or a mask cannot produce log-probabilities
 _PROBABILITIES = ("sigmoid", "softmax", "safesoftmax")
 _RAW = ("addmm", "mm", "bmm", "convolution", "embedding", "relu", "tanh", "nativebatchnorm", "nativelayernorm")
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class LastOperators(private.DispatchMode):
-    """Notes the operator that made each tensor, where there is no autograd graph to tell."""
+    """Records the operator that made each tensor, for passes that build no autograd graph."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class LastOperators(private.DispatchMode):
 
 @contextmanager
 def finding_last_operators() -> Iterator[Callable[[Tensor], str]]:
-    """Around a forward pass. Gives the name of the last operator that changed the values of an output."""
+    """Wrap a forward pass, and yield a function that names the last operator to change an output's values."""
     if torch.is_grad_enabled():
         yield _last_in_graph
         return
@@ -65,20 +65,20 @@ def check_activation(operator: str, takes: Outputs | None, loss: str) -> None:
         other = " or use loss='bce'" if name == "sigmoid" else ""
         raise ValueError(
             f"The module ends in a {name}, but {loss} takes logits and applies its own. Remove the {name} from "
-            f"forward{other}; predict_proba gives the probabilities. If it is meant, pass outputs='logits' to compile."
+            f"forward{other}; predict_proba gives the probabilities. To keep it, pass outputs='logits' to compile."
         )
     operator = operator.rpartition(" ")[2]
     if takes == "log_probs" and operator in (*_PROBABILITIES, *_RAW):
         gives = "probabilities" if operator in _PROBABILITIES else "logits"
         raise ValueError(
             f"{loss} takes log-probabilities, but the module gives {gives}. End forward with log_softmax, or use "
-            "loss='cross_entropy' on logits. If it is meant, pass outputs='log_probs' to compile."
+            "loss='cross_entropy' on logits. If this is intended, pass outputs='log_probs' to compile."
         )
 
 
 @contextmanager
 def refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
-    """Around a backward pass. Refuses parameters that it reaches, but that the module keeps in a plain list or dict."""
+    """Wrap a backward pass, and raise if it reaches parameters that the module keeps in a plain list or dict."""
     own = set(module.parameters())
     hidden = {
         parameter: f"{path}.{name}".lstrip(".")
@@ -103,7 +103,7 @@ def refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
 
 
 class ReadWatch(TorchFunctionMode):
-    """Notices whether any of torch's functions computes with one tensor."""
+    """Records whether any torch function uses the values of a given tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()

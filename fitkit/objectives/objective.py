@@ -1,4 +1,4 @@
-"""The loss of a model over its heads, and what each batch weighs in its means."""
+"""Computes a model's loss over its heads, and the weight of each batch in a mean over many."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ from fitkit.objectives.metrics import Metrics
 from fitkit.objectives.mistakes import ReadWatch, check_activation, finding_last_operators
 from fitkit.objectives.weights import Count
 
-Counts = Count | dict[str, Count]  # of the one loss, or of each head's under its logged name
+Counts = Count | dict[str, Count]  # one count, or one for each head under the logged name of its loss
 
 
 class Objective:
@@ -72,7 +72,7 @@ class Objective:
             head.check_seen()
 
     def validate_targets(self, target: Any) -> Tensor | None:
-        """Check some targets, and flag the rows that no head has a label for. `None` if there are none."""
+        """Check some targets. Return a mask of the rows that have no label for any head, or `None`."""
         if not self.heads.are_several(target):
             return self.heads[SOLE_OUTPUT].validate(target)
         if target is None:
@@ -89,7 +89,7 @@ class Objective:
         return self.score(batch) if with_output else self._for_metrics(self.score(batch))
 
     def result_of(self, function: Callable[[Batch], LossResult], batch: Batch) -> Result:
-        """What the user's `compute_loss` or `train_step` returns for a batch, in the standard form."""
+        """Call the user's `compute_loss` or `train_step` on a batch, and return a checked `Result`."""
         name = "compute_loss" if function is self.custom_loss else "train_step"
         watch = ReadWatch(batch.weight) if batch.weight is not None and not self._has_checked_weights else None
         with watch or nullcontext():
@@ -106,7 +106,7 @@ class Objective:
         return self._for_metrics(self._reduced(head, result, batch))
 
     def checked(self, loss: LossResult, batch: Batch) -> Result:
-        """A loss that the user hands to `minimize`, as one number."""
+        """Check a loss that the user passes to `minimize`, and reduce it to a scalar."""
         return self._reduced(self.heads[SOLE_OUTPUT], as_result(loss, "minimize"), batch)
 
     def score(self, batch: Batch) -> Result:
@@ -139,7 +139,7 @@ class Objective:
         return [(self.heads[name], outputs[name], part) for name, part in targets.items()]
 
     def by_row(self, output: Any, batch: Batch) -> Tensor | None:
-        """Summed losses and their counts, in the shape (2, rows, heads). Only torch's losses can be taken apart."""
+        """Return summed losses and counts in the shape (2, rows, heads), or `None` unless all losses are torch's."""
         if not self.is_torch:
             return None
         shares = []
@@ -157,11 +157,11 @@ class Objective:
             )
 
     def has_several_means(self, batch: Batch) -> bool:
-        """Whether each head is a mean of its own. The loss of `compute_loss` is one mean, whatever it is made of."""
+        """Whether each head's loss is a separate mean. The loss of `compute_loss` always counts as a single mean."""
         return self.custom_loss is None and self.heads.are_several(target_of(batch))
 
     def count(self, batch: Batch, result: Result | None = None) -> Counts:
-        """The divisor of this batch's mean, or of each head's: what the batch weighs in a mean over many."""
+        """Return the divisor of this batch's mean, or of each head's. It is the batch's weight among batches."""
         if result and "count" in result:
             return result["count"]  # type: ignore[no-any-return]
         sole = self.heads.sole
@@ -191,7 +191,7 @@ class Objective:
         return {name: parameter for name, parameter in own.items() if parameter not in shared}
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """All that an optimizer may train."""
+        """Return the parameters of the module and of the loss."""
         return dict(self.module.named_parameters()) | self.loss_parameters()
 
     def loss_options(self) -> dict[str, object]:
@@ -219,7 +219,7 @@ class Objective:
         return hugging_face.without_wrapping(returned) if sole and not sole.loss.reads_logits else returned
 
     def _first_output(self, batch: Batch) -> Any:
-        """The first real call, whose last operators show whether the outputs are what their losses take."""
+        """Make the first call of the module, and check that each output's last activation suits its loss."""
         takers = {name: head for name, head in self.heads.by_name.items() if head.checks_activation}
         with finding_last_operators() if takers else nullcontext() as last_operator:
             output = self._output(batch)
@@ -265,7 +265,7 @@ class Objective:
         }
 
     def _scored(self, head: Head, output: Any, batch: Batch, is_guarded: bool) -> Scored:
-        """A mean of no labels is NaN, which would spoil a sum with other heads or batches. The guard makes it 0."""
+        """Score one head. With `is_guarded`, a batch without labels gives 0, because NaN would spoil a sum."""
         if is_guarded and head.has_ignored and isinstance(output, Tensor):
             head.settle(output, batch.y)
             if isinstance(expected := head.count(batch), Tensor):
@@ -294,7 +294,7 @@ class Objective:
         return self._reduced(head, result, batch)
 
     def _reduced(self, head: Head, result: Result, batch: Batch) -> Result:
-        """A result whose loss is one number, where the user's code gave one for each row or item."""
+        """Reduce the result's loss to a scalar, if the user's code gave one loss for each row or item."""
         if result["loss"].ndim:
             scored = batch._replace(y=target_of(batch))
             result["loss"], count = head.loss.reduce(head.spec, result["loss"], scored, head.has_ignored)

@@ -1,4 +1,4 @@
-"""What one output means, and the one form in which the loss and the metrics read its targets."""
+"""Describes one output, and converts its targets to the canonical form that the loss and the metrics read."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ Outputs: TypeAlias = Literal["logits", "log_probs", "probs"]
 
 
 class Items(NamedTuple):
-    """The rows, time steps or pixels that are scored, one to a row.
+    """The rows, time steps or pixels that are scored, flattened to one in each row.
 
     Attributes:
         scores: The outputs, of shape (items, columns).
         labels: The class of each item, or with `is_binary` a yes or no for each of its columns.
-        kept: Which of those columns count, where some are ignored.
+        kept: A mask of the entries that are not ignored, or `None` if all count.
     """
 
     scores: Tensor
@@ -70,7 +70,7 @@ class OutputSpec:
         return shape[self.axis] == self.class_count or shape[-self.axis] > 1
 
     def unshifted(self, target: Tensor) -> Tensor:
-        """Targets of classes as int64 labels, or as float probabilities with the classes second."""
+        """Convert class targets to int64 labels, or to float probabilities with the classes on the second axis."""
         if self.kind != "classes":
             return target
         if self.are_probabilities(target.shape):
@@ -80,7 +80,10 @@ class OutputSpec:
         return target.long()
 
     def canonical(self, target: Tensor) -> Tensor:
-        """The form that everything reads. A shift of classes ends in an ignored label, so no logits are copied."""
+        """Convert targets to the form that losses and metrics read.
+
+        Shifted class labels are padded with an ignored label, so that the logits need not be sliced and copied.
+        """
         target = self.unshifted(target)
         if not self.shift:
             return target
@@ -91,13 +94,13 @@ class OutputSpec:
         return _advanced(target, 1, IGNORED if self.ignore_index is None else self.ignore_index)
 
     def canonical_weight(self, weight: Tensor | None) -> Tensor | None:
-        """Weights for each time step move with their labels."""
+        """Shift the weights of time steps together with their labels."""
         if weight is None or weight.ndim < 2 or not self.shift:
             return weight
         return _advanced(weight, 1, 0) if self.kind == "classes" else weight[:, 1:]
 
     def align(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The output with its classes second, and canonical targets. Shapes that would broadcast are refused."""
+        """Return the output with its classes second, and canonical targets. Raise if the shapes would broadcast."""
         if self.kind == "classes":
             return self._align_classes(output, target)
         if output.ndim == 0 and target.numel() == 1:  # a module that squeezes, on a batch of one
@@ -112,7 +115,7 @@ class OutputSpec:
         return output[:, :-1] if self.shift else output, self.canonical(target)
 
     def kept(self, target: Tensor) -> Tensor | None:
-        """Which items of canonical targets count. `None` means all. Probabilities that are all zero name no class."""
+        """Return a mask of the canonical targets that count, or `None` for all. An all-zero one-hot row does not."""
         if self.kind == "classes" and target.is_floating_point():
             highest, labels = target.max(dim=1)
             is_labelled = (highest > 0) & (highest <= 1)
@@ -120,7 +123,7 @@ class OutputSpec:
         return None if self.ignore_index is None else target != self.ignore_index
 
     def as_classifier(self, output: Tensor) -> "OutputSpec":
-        """This spec, for a metric of classes. Columns of values are then read as the scores of classes."""
+        """Adapt this spec for a classification metric, which reads the output's columns as class scores."""
         if self.kind in ("classes", "binary"):
             return self
         if _is_one_column(output):
@@ -129,11 +132,11 @@ class OutputSpec:
         return replace(self, kind="classes", class_axis=axis, class_count=output.shape[axis])
 
     def as_regressor(self) -> "OutputSpec":
-        """This spec, for a metric of values."""
+        """Adapt this spec for a regression metric."""
         return self if self.kind != "classes" else replace(self, kind="values")
 
     def items(self, output: Tensor, target: Tensor, masks: bool = True) -> Items:
-        """What metrics of classes score. The ignored items are left out, unless there are no `masks`."""
+        """Return the scores and labels for classification metrics. With `masks`, ignored items are left out."""
         spec = self.as_classifier(output)
         output, target = spec.align(output, target)
         kept = spec.kept(target) if masks else None
@@ -157,7 +160,7 @@ class OutputSpec:
         return output.exp() if self.outputs == "log_probs" else output
 
     def outputs_for(self, probabilities: Tensor, is_binary: bool) -> Tensor:
-        """Outputs that stand for these probabilities."""
+        """Convert probabilities back to the kind of output that the module gives."""
         if self._known_outputs() == "probs":
             return probabilities
         limits = torch.finfo(probabilities.dtype)
@@ -232,7 +235,7 @@ def axes_that_fit(output: Tensor, labels: Tensor) -> list[int]:
 
 
 def sizes_of(tensor: Tensor) -> list[int]:
-    """The rows, and the other axes that are longer than 1. A column and a flat array have the same sizes."""
+    """Return the shape without axes of length 1, except the first. (N, 1) and (N,) both give [N]."""
     return [size for axis, size in enumerate(tensor.shape) if size != 1 or axis == 0]
 
 
@@ -255,7 +258,7 @@ def _is_one_column(output: Tensor) -> bool:
 
 
 def _advanced(tensor: Tensor, axis: int, last: int) -> Tensor:
-    """Each entry along an axis in the place of the one before it, and `last` at the end."""
+    """Shift the entries one step towards the start of an axis, and put `last` at the end."""
     return functional.pad(tensor, (0, 0) * (tensor.ndim - axis - 1) + (-1, 1), value=last)
 
 

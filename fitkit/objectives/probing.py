@@ -1,4 +1,4 @@
-"""One trial call of a module, which shows what preprocessing must not guess from its layers."""
+"""Calls a module once to find out, for preprocessing, which inputs are features and which outputs are bounded."""
 
 import copy
 from contextlib import suppress
@@ -31,7 +31,7 @@ def probe(module: nn.Module, x: Any, outputs: list[str]) -> Findings:
     if any(map(nn.parameter.is_lazy, module.parameters())):  # the call would fix their sizes and draw their weights
         module = copy.deepcopy(module)
     flow, limited = _Flow(named_leaves(x, "x")), set()
-    # The first step says better why a module cannot take its data.
+    # If the module cannot take the data, the first training step gives a better error.
     with suppress(Exception), Modes(module).kept(training=False), torch.enable_grad():
         with flow:
             output = call(module, x)
@@ -44,8 +44,8 @@ class _Flow(TorchFunctionMode):
     """Follows the inputs for as long as their values stay the same.
 
     Attributes:
-        features: Those that reach a layer with weights.
-        indexes: Those that look something up.
+        features: The inputs that reach a layer with weights.
+        indexes: The inputs that are used as indexes, as by an embedding.
     """
 
     def __init__(self, inputs: dict[str, Any]) -> None:
@@ -69,7 +69,7 @@ class _Flow(TorchFunctionMode):
 
 
 def _is_limited(node: Any, known: dict[Any, bool]) -> bool:
-    """Whether the result of this node of an autograd graph cannot reach every number."""
+    """Whether the result of this autograd node has a limited range, as it does after a sigmoid or ReLU."""
     if node is None or (name := operator_of(node)) in _FREE:
         return False
     if node not in known:

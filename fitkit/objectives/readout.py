@@ -1,4 +1,4 @@
-"""Outputs as probabilities, classes or the user's own units, each read as its head says."""
+"""Converts a module's outputs to probabilities, classes or the user's units, according to each output's head."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -24,7 +24,7 @@ def classes(heads: Heads, threshold: float | None, output: Any) -> Any:
 
 
 def for_averaging(heads: Heads, output: Any) -> Any:
-    """Probabilities for the outputs that are known to be of classes. The others stay as they are."""
+    """Convert classification outputs to probabilities, and leave the others unchanged."""
     return probabilities(heads, output) if has_classes(heads) else output
 
 
@@ -75,7 +75,7 @@ def _axis(head: Head, output: Tensor) -> int:
 
 
 def _read_each(heads: Heads, output: Any, read: Callable[[Head, Tensor], Tensor]) -> Any:
-    """Beside an output of classes, one that is of values or has no loss stays as it is."""
+    """Apply `read` to each classification output and leave the others unchanged. If there is none, apply it to all."""
     if isinstance(output, Tensor):
         return read(heads.by_name.get("logits") or next(iter(heads.by_name.values())), output)
     parts = parts_of(output, heads.by_name.keys() - {SOLE_OUTPUT})

@@ -29,26 +29,26 @@ def _hits(head: Head, output: Tensor, target: Tensor) -> Sums:
     return (hits.count_nonzero(), labels.numel()) if kept is None else ((hits & kept).sum(), int(kept.sum()))
 
 
-def _counts(head: Head, items: Items, with_no: bool) -> Sums:
-    """For each class: right guesses, all guesses and true items. Of two classes, 0 is only scored `with_no`."""
+def _counts(head: Head, items: Items, with_negatives: bool) -> Sums:
+    """Count each class's true positives, predictions and labels. Of two classes, class 0 needs `with_negatives`."""
     scores, labels, is_binary, kept = items
     if is_binary:
         guesses = head.spec.says_yes(scores)
-        sides = [(guesses, labels), (~guesses, ~labels)][: 1 + with_no]
+        sides = [(guesses, labels), (~guesses, ~labels)][: 1 + with_negatives]
         masked = [(guess, label) if kept is None else (guess & kept, label & kept) for guess, label in sides]
         guesses, labels = (torch.cat(parts, dim=1) for parts in zip(*masked, strict=True))
         return (guesses & labels).sum(dim=0), guesses.sum(dim=0), labels.sum(dim=0)
     guesses, ones, zeros = scores.argmax(dim=1), torch.ones_like(labels), labels.new_zeros(scores.shape[1])
     pairs = ((labels, (guesses == labels).long()), (guesses, ones), (labels, ones))
-    return tuple(zeros.index_add(0, *pair)[1 if len(zeros) == 2 and not with_no else 0 :] for pair in pairs)
+    return tuple(zeros.index_add(0, *pair)[1 if len(zeros) == 2 and not with_negatives else 0 :] for pair in pairs)
 
 
-def _class_counts(head: Head, output: Tensor, target: Tensor, with_no: bool = False) -> Sums:
-    return _counts(head, head.items(output, target), with_no)
+def _class_counts(head: Head, output: Tensor, target: Tensor, with_negatives: bool = False) -> Sums:
+    return _counts(head, head.items(output, target), with_negatives)
 
 
 def _macro(of_true: float, of_guessed: float, of_right: float, right: Tensor, guessed: Tensor, true: Tensor) -> float:
-    """Right guesses as a share of a mix of the counts, averaged over the classes that occur."""
+    """Divide the true positives by a weighted sum of the three counts, and average over the classes that occur."""
     right, guessed, true = (counts.cpu().double() for counts in (right, guessed, true))
     scores = (right / (of_true * true + of_guessed * guessed + of_right * right)).nan_to_num()[guessed + true > 0]
     return float(scores.mean()) if len(scores) else 0.0
@@ -59,7 +59,7 @@ def _mean_recall(right: Tensor, guessed: Tensor, true: Tensor) -> float:
 
 
 def values_of(head: Head, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Predicted and true values of one shape, and which of them count."""
+    """Return predicted and true values in the same shape, and a mask of those that are not ignored."""
     spec = head.spec.as_regressor()
     if head.spec.kind == "binary" and not head.spec.is_inferred:
         output = head.spec.probabilities(output)
@@ -116,7 +116,7 @@ def _r2(squared_errors: Tensor, origin: Tensor, total: Tensor, squares: Tensor, 
     return float(torch.where(is_constant, (squared_errors == 0).double(), 1 - squared_errors / spread).nanmean())
 
 
-def _surprise(head: Head, output: Tensor, target: Tensor) -> Sums:
+def _negative_log_likelihood(head: Head, output: Tensor, target: Tensor) -> Sums:
     """The sum of the true labels' negative log-probabilities."""
     if head.spec.as_classifier(output).kind == "binary":
         scores, labels, _, kept = head.items(output, target)
@@ -139,7 +139,7 @@ def _scores_and_labels(head: Head, output: Tensor, target: Tensor) -> Sums:
     scores = head.spec.probabilities(scores.double() if scores.shape[1] <= FEW_CLASSES else scores)
     if not is_binary and scores.shape[1] == 2:
         scores, labels = scores[:, 1:], labels.unsqueeze(1) == 1
-    # Lists add up by joining, since a ranking needs every row. No probability is negative, so -1 marks the ignored.
+    # A ranking needs every row, so these sums are lists, which add by concatenation. -1 marks an ignored entry.
     return [scores if kept is None else scores.masked_fill(~kept, -1)], [labels]
 
 
@@ -174,7 +174,7 @@ class Definition(NamedTuple):
 
 NAMED = {
     "accuracy": Definition(_hits, quotient, "max", True),
-    "balanced_accuracy": Definition(partial(_class_counts, with_no=True), _mean_recall, "max", True),
+    "balanced_accuracy": Definition(partial(_class_counts, with_negatives=True), _mean_recall, "max", True),
     "f1": Definition(_class_counts, partial(_macro, 0.5, 0.5, 0), "max", True),
     "precision": Definition(_class_counts, partial(_macro, 0, 1, 0), "max", True),
     "recall": Definition(_class_counts, partial(_macro, 1, 0, 0), "max", True),
@@ -184,7 +184,7 @@ NAMED = {
     "average_precision": Definition(
         _scores_and_labels, partial(_ranking, "binary_average_precision", False), "max", True
     ),
-    "perplexity": Definition(_surprise, _perplexity, "min", True),
+    "perplexity": Definition(_negative_log_likelihood, _perplexity, "min", True),
     "mae": Definition(partial(_error_sum, 1), quotient, "min"),
     "mse": Definition(partial(_error_sum, 2), quotient, "min"),
     "rmse": Definition(partial(_error_sum, 2), lambda total, count: math.sqrt(quotient(total, count)), "min"),
@@ -216,7 +216,7 @@ class NamedTracker:
             return
         if _columns_of(sums) != _columns_of(self.sums):
             raise ValueError(
-                f"{self.name!r} scores each column of the output apart, but their number differs between batches. If "
+                f"{self.name!r} scores each column separately, but the number of columns differs between batches. If "
                 "they are time steps, give the output a last axis of length 1, so that all are scored together."
             )
         self.sums = self.definition.merge(self.sums, sums)

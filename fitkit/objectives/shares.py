@@ -1,4 +1,4 @@
-"""What each of the batches of one update weighs, so that together they give the gradient of one large batch."""
+"""Weights the batches of one update, so that together they give the gradient of one large batch."""
 
 import math
 
@@ -8,17 +8,17 @@ from fitkit.objectives.forward import Result
 from fitkit.objectives.objective import Objective
 from fitkit.objectives.weights import Count
 
-_TINY = 1e-30  # keeps a total of zero from dividing
+_TINY = 1e-30  # prevents a division by zero
 
 
 class Shares:
     """The factor on each loss of each batch: its count over the total of the update, on all processes.
 
-    The total is taken from the targets. Where `augment` or `compute_loss` makes it another, the gradients so far
-    are put right before the last batch adds its own.
+    The total is estimated from the targets. If `augment` or `compute_loss` changes it, the gradients so far are
+    rescaled before the last batch adds its own.
 
     Args:
-        batches: This process's, with `None` for one that another process scores.
+        batches: This process's batches, with `None` for one that another process scores.
         may_change: Whether the batches are changed before they are scored.
     """
 
@@ -28,7 +28,7 @@ class Shares:
         self._totals: dict[str, Count] = {}
 
     def of(self, place: int, batch: Batch, result: Result) -> dict[str, Count]:
-        """The factors of one batch, after its forward pass, since only an output shows how to read the targets."""
+        """Return one batch's factors. Call this after its forward pass, which shows how to read the targets."""
         is_counted, is_told = self.batches[place] is not None, "count" in result
         own = self._count(batch, result) if place == 0 or is_told or self.may_change else self._counts[place]
         nothing: dict[str, Count] = dict.fromkeys(own, 0)
@@ -39,12 +39,12 @@ class Shares:
         if place == 0:
             self._totals = self._added_up(1 if is_told and rest else _TINY)
         elif place == len(self.batches) - 1 and (is_told or self.may_change):
-            self._put_right()
+            self._rescale_gradients()
         return {name: self._share(name, count, is_counted) for name, count in self._counts[place].items()}
 
     def _share(self, name: str, count: Count, is_counted: bool) -> Count:
         share = float(is_counted) if self.objective.is_summed(name) else count / self._totals[name]
-        # DistributedDataParallel averages over the processes, where shares must add up.
+        # DistributedDataParallel averages over the processes, but the shares must be summed.
         return share * (self.dist.size * self.objective.weight_of(name))
 
     def _count(self, batch: Batch, result: Result | None = None) -> dict[str, Count]:
@@ -54,7 +54,7 @@ class Shares:
     def _added_up(self, least: float) -> dict[str, Count]:
         return {name: self.dist.sum(sum(each[name] for each in self._counts)) + least for name in self._counts[0]}
 
-    def _put_right(self) -> None:
+    def _rescale_gradients(self) -> None:
         expected, self._totals = self._totals, self._added_up(_TINY)
         first, *rest = (
             1 if self.objective.is_summed(name) else expected[name] / self._totals[name] for name in expected

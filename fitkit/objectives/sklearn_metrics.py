@@ -1,4 +1,4 @@
-"""Calling a metric as scikit-learn does: with the truth first, and with classes, values or probabilities."""
+"""Calls a metric as scikit-learn does: with the targets first, and with classes, values or probabilities."""
 
 import inspect
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fitkit.data.batch import outline
 from fitkit.objectives.head import Head
 from fitkit.objectives.joining import Pair
 from fitkit.objectives.outputs import sizes_of
@@ -13,7 +14,7 @@ from fitkit.objectives.scores import values_of
 
 
 def reading_of(function: Any) -> str | None:
-    """What a function in scikit-learn's style takes after the truth. `None` for a function of (output, target)."""
+    """Name what a scikit-learn metric takes as its second argument. Return `None` for any other function."""
     while hasattr(function, "func"):  # partial and per_batch
         function = function.func
     module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
@@ -32,9 +33,12 @@ def reading_of(function: Any) -> str | None:
 
 
 def for_sklearn(name: str, reading: str, head: Head, output: Any, target: Any) -> Pair:
-    """Predictions and truth with one row for each item, and no column where there is only one."""
+    """Return predictions and targets with one row for each item. A single column is flattened."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        raise TypeError(f"The metric {name!r} needs one tensor of outputs and one of targets.")
+        raise TypeError(
+            f"The metric {name!r} needs one tensor of outputs and one of targets, got {outline(output)} and "
+            f"{outline(target)}. Name the output that it scores, as in metrics={{0: [{name}]}}."
+        )
     spec = head.spec
     is_regression = spec.kind in ("values", None) and (spec.outputs is None or spec.is_inferred)
     has_values = sizes_of(output) == sizes_of(target) and (spec.kind != "classes" or spec.is_inferred)

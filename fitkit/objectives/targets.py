@@ -1,4 +1,4 @@
-"""What the targets of one output have shown: to check them, and to settle what `compile` left open."""
+"""Summarizes the targets of one output, to check them and to infer what `compile` was not told."""
 
 import math
 from dataclasses import replace
@@ -14,16 +14,16 @@ Sum = Literal["one", "zero", "other"]
 
 
 class TargetSummary:
-    """The range of some targets of one form, apart from ignored ones, and what they add up to along each axis."""
+    """Tracks the range of the targets that are not ignored, and whether they sum to 1 along each axis."""
 
     def __init__(self) -> None:
         self.lowest, self.highest = math.inf, -math.inf
-        self.fraction: float | None = None  # one that is no whole number
-        self.shape = torch.Size()  # of the latest
+        self.fraction: float | None = None  # an example of a target that is not a whole number
+        self.shape = torch.Size()  # of the latest targets
         self._sums: dict[int, set[Sum]] = {}
 
     def note(self, target: Tensor, ignore_index: int | None) -> Tensor | None:
-        """Take in some targets, and flag those that are ignored. `None` if there are none."""
+        """Add some targets. Return a mask of the ignored ones, or `None` if there are none."""
         lowest, highest = (extreme.item() for extreme in torch.aminmax(target))
         ignored, self.shape = None, target.shape
         if ignore_index is not None and lowest <= ignore_index <= highest and (target == ignore_index).any():
@@ -53,7 +53,7 @@ class TargetSummary:
         return [axis for axis, found in self._sums.items() if found <= allowed]
 
     def check(self, spec: OutputSpec) -> None:
-        """Refuse what the declared kind of output cannot have as targets. For classes, `spec` must be settled."""
+        """Raise if the targets do not suit the kind of output. For classes, `spec` must be complete."""
         if self.are_probabilities and self.fraction is None:
             return
         stray = self.lowest if self.lowest < 0 else self.highest
@@ -79,7 +79,7 @@ class TargetSummary:
 
 
 def settled(spec: OutputSpec, output: Tensor, target: Tensor, seen: TargetSummary, width: int | None) -> OutputSpec:
-    """`spec`, with what the first output and its targets show. `width` is that of the module's last layer."""
+    """Complete `spec` from the first output and its targets. `width` is that of the module's last layer."""
     is_like_output = sizes_of(output) == sizes_of(target) or output.ndim == 0
     if spec.kind is None or spec.is_inferred:
         kind = _kind_of_like_targets(spec, seen) if is_like_output else None
@@ -94,7 +94,7 @@ def settled(spec: OutputSpec, output: Tensor, target: Tensor, seen: TargetSummar
 
 
 def _kind_of_like_targets(spec: OutputSpec, seen: TargetSummary) -> Kind:
-    """Columns are alternatives if every row of targets adds up to 1, and otherwise separate labels or values."""
+    """Infer the kind from targets shaped like the output: classes if each row sums to 1, else labels or values."""
     if spec.kind == "binary":
         return "binary"
     if seen.one_hot_axes(with_blanks=False):

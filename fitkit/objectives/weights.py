@@ -17,7 +17,7 @@ def leads(weight: Tensor, values: Tensor) -> bool:
 
 
 def spread(weight: Tensor, values: Tensor) -> Tensor:
-    """`weight` in the shape that broadcasts over the axes of `values` that it lacks."""
+    """Reshape `weight` so that it broadcasts over the trailing axes of `values`."""
     if weight.shape == values.shape:
         return weight
     if not leads(weight, values):
@@ -30,7 +30,7 @@ def spread(weight: Tensor, values: Tensor) -> Tensor:
 
 
 def mass_of(items: Tensor, *factors: Tensor | None) -> Tensor | None:
-    """What each of the `items` weighs: the product of weights and masks. `None` if there are none."""
+    """Return each item's total weight: the product of the given weights and masks, or `None` without any."""
     given = [spread(factor, items) for factor in factors if factor is not None]
     for factor in given[1:]:
         given[0] = given[0] * factor
@@ -38,7 +38,7 @@ def mass_of(items: Tensor, *factors: Tensor | None) -> Tensor | None:
 
 
 def mass_of_rows(mass: Tensor, weight: Tensor | None) -> Tensor:
-    """What each row weighs in a loss that is given per row. One without a label weighs nothing, in any batch."""
+    """Return each row's weight in a loss that is reported per row. A row without a label has weight 0."""
     is_counted = mass.reshape(len(mass), -1).any(dim=1)
     return is_counted if weight is None else is_counted * weight.reshape(len(weight), -1).sum(dim=1)
 
@@ -48,5 +48,5 @@ def weighted_mean(values: Tensor, mass: Tensor | None) -> Tensor:
 
 
 def ratio(total: Tensor, count: Tensor) -> Tensor:
-    """The quotient, or 0 for a mean of nothing."""
+    """Divide a total by its count. A mean of no items is 0 rather than NaN."""
     return total / torch.where(count > 0, count, 1)
