@@ -226,3 +226,56 @@ def test_results_do_not_depend_on_the_batch_size(size, weighted, fast, seed):
     assert found == pytest.approx(whole, rel=1e-5)
     if not weighted:
         assert found["loss"] == pytest.approx(F.cross_entropy(fitted.module.eval()(X), y, loss.weight).item(), rel=1e-5)
+
+
+def test_torchmetrics_of_another_task_get_their_own_layout():
+    logits, labels = torch.randn(60), torch.rand(60) > 0.5
+    pair, hits = torch.stack([0 * logits, logits], 1), ((logits > 0) == labels).float().mean().item()
+    kinds = torchmetrics.classification
+    for outputs, loss, metric in [
+        (pair, "cross_entropy", kinds.BinaryAccuracy()),
+        (pair, "cross_entropy", kinds.MultilabelAccuracy(2)),
+        (logits[:, None], "bce_with_logits", kinds.MulticlassAccuracy(2, average="micro")),
+    ]:
+        assert scores(outputs, labels.long(), loss, size=7, metrics={"hits": metric})["hits"] == pytest.approx(hits)
+
+
+def test_a_function_sees_sequences_of_values_of_any_length():
+    data = [(torch.randn(4, length, 2), torch.randn(4, length, 2)) for length in (3, 5)]
+    errors = torch.cat([(output - target).flatten() for output, target in data])
+    fitted = model(Echo(), loss="mse", metrics={"middle": lambda output, target: (output - target).median()})
+    assert fitted.evaluate(data)["middle"] == errors.median()
+
+
+@pytest.mark.parametrize("ignored", [(slice(5), slice(None)), (slice(5), 0)])
+def test_a_function_gets_no_ignored_values(ignored):
+    guess, truth = torch.randn(20, 2), torch.randn(20, 2)
+    truth[ignored] = -999
+    worst = {"worst": lambda output, target: {"error": (output - target).abs().max()}}
+    found = scores(guess, truth, "mse", size=10, ignore_index=-999, metrics=worst)
+    assert found["worst/error"] == pytest.approx((guess - truth)[truth != -999].abs().max().item())
+
+
+def test_class_weights_and_row_weights_multiply():
+    (logits, labels), weight = classes(20), torch.rand(20)
+    history = fit(model(Echo(), lr=0.0), Batch(logits, labels, weight), class_weight={1: 3.0})
+    weight = weight * torch.where(labels == 1, 3, 1)
+    expected = (F.cross_entropy(logits, labels, reduction="none") * weight).sum() / weight.sum()
+    assert history["loss"] == pytest.approx([expected.item()])
+
+
+def test_row_weights_apply_to_a_subclass_of_a_torch_loss():
+    class Doubled(nn.L1Loss):
+        def forward(self, output, target):
+            return 2 * super().forward(output, target)
+
+    assert scores([0.0, 4.0], [0.0, 0.0], Doubled(), size=2, weight=[3, 1]) == {"loss": 2}
+
+
+def test_shifted_weights_and_one_hot_rows_move_with_their_labels():
+    logits, labels, weight = torch.randn(6, 5, 3), torch.randint(3, (6, 5)), torch.rand(6, 5)
+    each = F.cross_entropy(logits[:, :-1].movedim(2, 1), labels[:, 1:], reduction="none")
+    expected = ((each * weight[:, 1:]).sum() / weight[:, 1:].sum()).item()
+    for targets in (labels, F.one_hot(labels, 3)):
+        found = scores(logits, targets, "cross_entropy", size=4, weight=weight, shift_labels=True)
+        assert found["loss"] == pytest.approx(expected, rel=1e-5)
