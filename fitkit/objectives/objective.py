@@ -19,7 +19,8 @@ from fitkit.objectives.head import Head
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
 from fitkit.objectives.losses import Scored, TorchLoss
 from fitkit.objectives.metrics import Metrics
-from fitkit.objectives.mistakes import ReadWatch, check_activation, finding_last_operators
+from fitkit.objectives.mistakes import ReadWatch, check_activation
+from fitkit.objectives.operators import finding_last_operators
 from fitkit.objectives.weights import Count
 
 Counts = Count | dict[str, Count]  # one count, or one for each head under the logged name of its loss

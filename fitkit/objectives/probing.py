@@ -14,7 +14,7 @@ from fitkit.data.batch import leaves, named_leaves, parts_of
 from fitkit.data.preprocessing.preprocessor import Findings
 from fitkit.objectives.forward import call
 from fitkit.objectives.heads import SOLE_OUTPUT
-from fitkit.objectives.mistakes import REARRANGING, operator_of, plain_name
+from fitkit.objectives.operators import REARRANGING, operator_of, plain_name
 
 _CARRYING = REARRANGING | {"getitem", "concat", "hstack", "flatten", "to", "float", "double", "typeas", "dropout"}
 _WEIGHTED = ("linear", "bilinear", "conv1d", "conv2d", "conv3d", "matmul", "lstm", "gru", "batchnorm", "layernorm")
