@@ -166,7 +166,7 @@ class Heads:
             if isinstance(encoder, LabelEncoder) and spec.ndim and len(encoder.classes) != (spec.class_count or 2):
                 raise ValueError(
                     f"The labels have {len(encoder.classes)} classes, {abridged(encoder.classes)}, but the module's "
-                    f"outputs are for {spec.class_count or 2}. Give it one output for each class, or name all "
+                    f"outputs tell {spec.class_count or 2} apart. Give it one output for each class, or name all "
                     "classes before the fit: model.classes = [...]."
                 )
 
