@@ -3,6 +3,7 @@ import torch
 from support import Interrupt, assert_same_weights, batches, by_hand, classes, fit, model, network
 from torch import nn, optim
 from torch.nn import functional as F
+from torch.optim import lr_scheduler as lrs
 
 import fitkit
 from fitkit import LambdaCallback, Schedule
@@ -113,6 +114,50 @@ def test_set_inside_a_fit_is_permanent_and_logged():
     history = fit(fitted, DATA, epochs=3, callbacks=[change, Schedule(lr={2: 0.01})])
     assert (history["lr"], history["l1"], fitted.settings["lr"]) == ([0.001, 0.01, 0.5], [0, 0, 0.1], 0.5)
     assert "momentum" not in history
+
+
+def set_after_first_epoch(fitted, **settings):
+    return LambdaCallback(on_epoch_end=lambda epoch, logs: epoch == 1 and fitted.set(**settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "scheduler", "schedule"),
+    [
+        ("lr", "one_cycle", None),
+        ("lr", fitkit.warmup_cosine(0.1), None),
+        ("lr", lambda o: lrs.LambdaLR(o, lambda epoch: 0.5**epoch), None),
+        ("lr", lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o), lrs.ExponentialLR(o, 0.5)], [2]), None),
+        ("momentum", lambda o: lrs.CyclicLR(o, 0.01, 0.1), None),
+        ("lr", None, Schedule(lr=fitkit.cosine(0.1, 0.01))),
+        ("l1", None, Schedule(l1=lambda epoch: epoch / 100)),
+    ],
+)
+def test_set_is_refused_while_a_schedule_would_overwrite_it(name, scheduler, schedule):
+    fitted = one_weight(scheduler=scheduler)
+    before = dict(fitted.settings)
+    with pytest.raises(ValueError, match=rf"set\({name}=0.5\) would not last"):
+        fit(fitted, STEP, epochs=4, callbacks=[schedule, set_after_first_epoch(fitted, **{name: 0.5})])
+    assert fitted.settings == before
+    at_end = LambdaCallback(on_train_end=lambda logs: fitted.set(**{name: 0.5}))
+    fit(fitted, STEP, epochs=4, callbacks=[schedule, at_end])
+    assert fitted.settings[name] == 0.5
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [lambda o: lrs.StepLR(o, 1, 0.5), lambda o: lrs.ChainedScheduler([lrs.ExponentialLR(o, 0.5), lrs.StepLR(o, 9)])],
+)
+def test_a_scheduler_that_scales_the_current_rate_continues_from_a_set(scheduler):
+    fitted = one_weight(scheduler=scheduler)
+    history = fit(fitted, STEP, epochs=3, callbacks=[set_after_first_epoch(fitted, lr=0.8)])
+    assert history["lr"] == [0.1, 0.4, 0.2] and fitted.settings["lr"] == 0.8
+
+
+def test_a_set_by_glob_leaves_the_scheduled_rate_of_other_parameters_temporary():
+    fitted = one_weight({"weight": "sgd", "bias": "sgd"}, scheduler={"weight": "one_cycle"})
+    history = fit(fitted, STEP, epochs=4, callbacks=[set_after_first_epoch(fitted, lr={"bias": 0.5})])
+    assert history["lr/bias"] == [0.1, 0.5, 0.5, 0.5]
+    assert [each.param_groups[0]["lr"] for each in fitted.optimizers.values()] == [0.1, 0.5]
 
 
 def test_ramps_run_across_the_fit():

@@ -64,7 +64,10 @@ class Schedule(Callback):
 
     def on_setup(self) -> None:
         fit = self.model.fit_state
-        self._overrides = {name: fit.override(name, by="a Schedule") for name in self.settings}
+        self._overrides = {
+            name: fit.override(name, by="a Schedule", exclusive=not isinstance(course, Mapping))
+            for name, course in self.settings.items()
+        }
         for name, course in self.settings.items():
             described = (
                 course if callable(course) else repr(sorted(course.items()) if isinstance(course, Mapping) else course)

@@ -152,8 +152,11 @@ class FitState:
         one_of("The reason to stop", reason, ("callback", "early_stopping", "time_limit"))
         self._loop.model.stop_training, self.history.stop_reason = True, reason
 
-    def override(self, setting: str, by: str) -> Override:
-        """Take over a setting for this fit only, in `on_setup`. A second taker is refused, naming the first `by`."""
+    def override(self, setting: str, by: str, *, exclusive: bool = False) -> Override:
+        """In `on_setup`, take control of a setting for this fit only. Error messages call your callback `by`.
+
+        Only one callback can control a setting. With `exclusive`, `model.set` refuses to change it too.
+        """
         self._check_in_setup("override")
         if not isinstance(by, str):
             raise TypeError(f"by names who changes the setting: override({setting!r}, by='MyCallback').set({by!r}).")
@@ -161,6 +164,8 @@ class FitState:
             raise ValueError(f"Both {self._overriders[setting]} and {by} would change {setting}. Keep one of them.")
         override = self._loop.setup.settings.override(setting)
         self._overriders[setting] = by
+        if flag("exclusive", exclusive):
+            self._loop.setup.settings.reserve(setting, by)
         self.require_on_resume(f"what steers {setting}", by)
         return override
 

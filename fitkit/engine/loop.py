@@ -298,6 +298,7 @@ class FitLoop:
 
     def _finalize(self) -> None:
         finalizers, self.finalizers = self.finalizers, []
+        self.setup.settings.recomputed.clear()
         call_each([self.step.before_user_code, partial(self._switch_optimizers, False), *finalizers])
 
     def _switch_optimizers(self, training: bool) -> None:

@@ -28,6 +28,12 @@ _SELF_CONTAINED = (
     *(lr_scheduler.CosineAnnealingLR, lr_scheduler.CosineAnnealingWarmRestarts, lr_scheduler.ChainedScheduler),
     WarmupCosineLR,
 )
+# These derive each rate from the current one, so they continue from a rate that `model.set` gives.
+_RELATIVE = (
+    *(lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ConstantLR, lr_scheduler.LinearLR),
+    *(lr_scheduler.ExponentialLR, lr_scheduler.PolynomialLR, lr_scheduler.MultiplicativeLR),
+    *(lr_scheduler.CosineAnnealingLR, lr_scheduler.ReduceLROnPlateau, lr_scheduler.ChainedScheduler),
+)
 
 
 def check_scheduler(spec: object) -> None:
@@ -78,6 +84,10 @@ class Scheduler:
         self.cycles_momentum = any(getattr(part, "cycle_momentum", False) for part in parts)
         self.runs_user_code = _runs_user_code(self.torch_scheduler)
         settings.has_scheduler = True
+        if any(type(part) not in _RELATIVE for part in parts):
+            settings.reserve("lr", "the scheduler", optimizer)
+        if self.cycles_momentum:
+            settings.reserve("momentum", "the scheduler", optimizer)
         private.mark_stepped(self._optimizer)
 
     def identity(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from torch import nn
-from torch.optim import Rprop
+from torch.optim import Optimizer, Rprop
 
 from fitkit._utils import private
 from fitkit._utils.checks import number
@@ -59,7 +59,11 @@ class Override:
 
 
 class Settings:
-    """The settings of one compiled model."""
+    """The settings of one compiled model.
+
+    Attributes:
+        recomputed: For each setting, the places that a schedule keeps overwriting in this fit, with its name.
+    """
 
     def __init__(self, objective: Objective, optimizers: Optimizers, no_decay: Iterable[str]) -> None:
         module = objective.module
@@ -68,6 +72,7 @@ class Settings:
         self.rules: dict[str, Values] = {}
         self.exempt = _exempt(module, no_decay)
         self.has_scheduler = False
+        self.recomputed: dict[str, dict[str, str]] = {}
         self._ratios: dict[str, Values] = {}
         self._before_fit: dict[str, Values] = {}
         self._globs: dict[str, list[str]] = {}  # by which each setting was last given
@@ -100,13 +105,20 @@ class Settings:
 
     def set(self, changes: Mapping[str, Any], is_first: bool = False) -> None:
         """Change settings for good: all of them, or none if one is refused. `is_first` marks those of `compile`."""
+        for name in changes.keys() & self.recomputed.keys():
+            self._check_lasts(name, changes[name])
         planned = {name: self._plan(name, value, is_first) for name, value in changes.items()}
         if "lr" in planned and planned["lr"] != self._read("lr"):
             self._check_rate_counts(has_stepped_only=True)
         for name, values in planned.items():
             TABLE[name].write(self, values)
             if name in self._before_fit:
-                self._before_fit[name] = values
+                self._before_fit[name] |= {place: values[place] for place in self._places(name, changes[name])}
+
+    def reserve(self, name: str, by: str, optimizer: Optimizer | None = None) -> None:
+        """Make `set` refuse a setting that `by` keeps overwriting, in one optimizer or everywhere."""
+        places = [self.optimizers.names[p] for p in held_by(optimizer)] if optimizer else self._read(name)
+        self.recomputed.setdefault(name, {}).update(dict.fromkeys(places, by))
 
     def apply_exemption(self) -> None:
         """Give exempt parameters groups of their own now, which a running scheduler would not allow."""
@@ -170,6 +182,21 @@ class Settings:
             reason = TABLE[name].refusal.format(optimizer=self.optimizers.name, loss=self.objective.name)
             raise ValueError(f"{name} cannot be set: {reason}.")
         return values
+
+    def _places(self, name: str, value: Any) -> list[str]:
+        """The places that `value` is meant for: those that its globs match, or all of them for a number."""
+        places = self._read(name)
+        if not isinstance(value, Mapping):
+            return list(places)
+        return [place for pattern in value for place in select(name, pattern, places)]
+
+    def _check_lasts(self, name: str, value: Any) -> None:
+        for place in self._places(name, value):
+            if by := self.recomputed[name].get(place):
+                raise ValueError(
+                    f"set({name}={value!r}) would not last, because {by} keeps recomputing {name} during this fit. "
+                    f"Call set between two fits, or put the change in one schedule: Schedule({name}=lambda epoch: ...)."
+                )
 
     def _check_rate_counts(self, has_stepped_only: bool) -> None:
         for optimizer in self.optimizers:
