@@ -299,6 +299,25 @@ def test_other_data_begins_the_epoch_again_and_is_judged_afresh():
     assert len(steps) == 9 and history.best_epoch == 12
 
 
+@pytest.mark.parametrize("is_watched_at_first", [True, False])
+def test_the_data_of_evaluate_is_compared_if_a_callback_monitors_it(is_watched_at_first):
+    def train(epochs, labels, is_watched=True, **options):
+        callbacks = [fitkit.Evaluate(test=(X, labels)), *[EarlyStopping("test_loss", patience=9)] * is_watched]
+        return run(epochs, model(lr=0.1), callbacks=callbacks, **options)
+
+    train(2, y, is_watched_at_first)
+    with pytest.raises(ValueError, match=r"test_\* validation data: other values"):
+        train(4, (y + 1) % 3)
+    assert train(3, y).best_epoch == 3
+    assert train(5, (y + 1) % 3, strict=False).best_epoch == 4
+
+
+def test_the_data_of_evaluate_may_change_if_it_is_only_logged():
+    for epochs in (1, 2):
+        history = run(epochs, val=DATA, callbacks=[fitkit.Evaluate(noisy=(X + epochs, y)), EarlyStopping()])
+    assert len(history["noisy_loss"]) == 2
+
+
 def test_the_error_of_a_divergence_names_a_call_that_works():
     def train(lr, **options):
         blow_up = fitkit.LambdaCallback(

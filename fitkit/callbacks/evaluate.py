@@ -38,7 +38,7 @@ class Evaluate(Callback):
         names = (f"{prefix}_{name}" for prefix in self.named_data for name in ("loss", *fit.metrics))
         if taken := [name for name in names if name in fit.metrics]:
             raise ValueError(f"Evaluate would log {taken[0]!r}, which is a metric's name. Give the data another name.")
-        self._passes = {name: fit.evaluator(data) for name, data in self.named_data.items()}
+        self._passes = {name: fit.evaluator(data, f"{name}_") for name, data in self.named_data.items()}
         fit.add_finalizer(self._passes.clear)
 
     @read_only

@@ -43,6 +43,7 @@ class CallbackList:
 
     Attributes:
         by_name: The callbacks in order, under names that find their saved state wherever they stand in the list.
+        monitored: The logged names that the callbacks monitor.
         running: The hook that is being called, if there is one.
     """
 
@@ -51,12 +52,14 @@ class CallbackList:
         self.by_name: dict[str, Callback] = {}
         self._hooks: dict[tuple[str, float, float], list[Hook]] = {}
         self.running: list[Hook] = []
+        self.monitored: set[str] = set()
         seen: Counter[str] = Counter()
         for callback in sorted({id(each): each for each in flatten(callbacks)}.values(), key=_priority):
             check_hook_names(callback, Callback)
             kind = type(callback).__name__
             if isinstance(monitor := getattr(callback, "monitor", None), str):
                 kind += f"({monitor})"
+                self.monitored.add(monitor)
             seen[kind] += 1
             self.by_name[f"{kind} #{seen[kind]}"] = callback
 

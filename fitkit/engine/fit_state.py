@@ -142,10 +142,15 @@ class FitState:
         self._loop.setup.objective.check_can_score()
         return self._loop.setup.compute(batch)
 
-    def evaluator(self, data: Data) -> Callable[[], dict[str, float]]:
-        """Check some data as `val` is checked, and return a function that scores it. All processes call both."""
-        evaluate = self._loop.evaluators.of(self._loop.data.open_like_val(data))
-        return partial(self._loop.signals.outliving_workers, evaluate, self.dist.size == 1)
+    def evaluator(self, data: Data, prefix: str | None = None) -> Callable[[], dict[str, float]]:
+        """Check `data` as `val` is checked, and return a function that scores it. All processes must call both.
+
+        Give the `prefix` of the names that you log, so that a resume compares the data if a callback monitors them.
+        """
+        source = self._loop.data.open_like_val(data)
+        if prefix:
+            self._loop.serializer.identity.scored[prefix] = source
+        return partial(self._loop.signals.outliving_workers, self._loop.evaluators.of(source), self.dist.size == 1)
 
     def stop(self, reason: Literal["callback", "early_stopping", "time_limit"] = "callback") -> None:
         """End the fit, as `stop_training` does. A resume goes on from the very step of a `"time_limit"`."""

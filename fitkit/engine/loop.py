@@ -85,7 +85,7 @@ class FitLoop:
         shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout, "updates": self.updates}
         # The generators load last, since `batches` draws from them to find its place.
         own: dict[str, Stateful] = {"logs": self.epoch_logs, "metrics": self.metrics, "batches": self.batches}
-        identity = Identity(setup, config, data, self.class_weights)
+        identity = Identity(setup, config, data, self.class_weights, callbacks.monitored)
         self.serializer = FitSerializer(identity, shared, own | {"rng": self.rng})
 
     def fit(self) -> History:

@@ -1,7 +1,7 @@
 """What a script and a checkpoint must share for one to continue the other, and how they differ."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from fitkit._utils import files, private
@@ -13,6 +13,7 @@ from fitkit.config.fit_config import FitConfig
 from fitkit.config.train_setup import TrainSetup
 from fitkit.data.fingerprint import Fingerprint, differing_parts
 from fitkit.data.fit_data import FitData
+from fitkit.data.source import Source
 from fitkit.objectives.class_weights import ClassWeights
 
 # These follow from the shapes of the weights, or are settings.
@@ -25,21 +26,33 @@ class Identity:
     Attributes:
         required: What callbacks have asked for. A checkpoint that lacks one of these is another run's.
         optional: The same, but compared only where the checkpoint has it.
+        scored: Further validation sets, by the prefix of their logged names. Each is compared only if one of those
+            names is `monitored`.
     """
 
-    def __init__(self, setup: TrainSetup, config: FitConfig, data: FitData, weights: ClassWeights | None) -> None:
+    def __init__(
+        self,
+        setup: TrainSetup,
+        config: FitConfig,
+        data: FitData,
+        weights: ClassWeights | None,
+        monitored: Collection[str],
+    ) -> None:
         self.setup, self.config, self.data, self.weights = setup, config, data, weights
         self.required: dict[str, object] = {"preprocess": data.schema.preprocessor.declared}
         self.optional: dict[str, object] = {}
+        self.scored: dict[str, Source] = {}
+        self.monitored = monitored
 
     @cached_property
     def state(self) -> StateDict:
         """As of the start of the fit, so this must first be read before any callback changes the module or the data."""
         optional = {name: describe_code(value) if callable(value) else value for name, value in self.optional.items()}
+        scored = {_scored_name(prefix): source.fingerprint() for prefix, source in self.scored.items()}
         facts = {
             "identity": self._basics() | self.required,
             "details": self._details() | optional,
-            "data": self.data.fingerprints(),
+            "data": self.data.fingerprints() | scored,
             "attributes": _attributes(self.setup),
             "frozen": _frozen(self.setup),
             "python": PYTHON,
@@ -63,7 +76,8 @@ class Identity:
         found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
         there, here = saved["attributes"], self.state["attributes"]
         found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
-        found |= data_differences(saved["data"], self.state["data"])
+        only_logged = {_scored_name(p) for p in self.scored if not any(name.startswith(p) for name in self.monitored)}
+        found |= data_differences(saved["data"], {n: v for n, v in self.state["data"].items() if n not in only_logged})
         # A model that is resumed without a new script already has what the run's callbacks made of it.
         if self.state["frozen"] not in (saved["frozen"], saved["frozen_now"]):
             changed = sorted({*saved["frozen"]} ^ {*self.state["frozen"]})
@@ -116,6 +130,11 @@ class Identity:
 def data_differences(there: Mapping[str, Fingerprint], here: Mapping[str, Fingerprint]) -> dict[str, str]:
     differing = {name: differing_parts(there[name], here[name]) for name in here if name in there}
     return {f"the {name} data": f"other values in {abridged(parts, 3)}" for name, parts in differing.items() if parts}
+
+
+def _scored_name(prefix: str) -> str:
+    """The word "validation" in a difference tells the monitors that their earlier scores no longer apply."""
+    return f"{prefix}* validation"
 
 
 def _attributes(setup: TrainSetup) -> dict[str, object]:
