@@ -125,7 +125,7 @@ def test_a_step_may_use_the_optimizer_itself():
     for each in runs:
         fit(each, (X, y), epochs=3, batch_size=5, seed=0)
     assert_same_weights(*runs)
-    with pytest.raises(ValueError, match="only that applies clip_grad_norm"):
+    with pytest.raises(ValueError, match="skips clip_grad_norm"):
         fit(with_step(by_itself, clip_grad_norm=1), (X, y))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 def choose_device(module: nn.Module, device: str | torch.device) -> torch.device:
     if device == "auto":
         placed = next((t.device for t in (*module.parameters(), *module.buffers()) if not t.is_cpu), None)
-        # `net.cuda()` names no GPU either, and puts the module of every process on the first.
+        # `net.cuda()` puts every process's module on GPU 0, so move it to this process's own GPU.
         return _own_gpu() if placed == torch.device("cuda", 0) and _local_rank() else placed or _best(module)
     try:
         chosen = _own_gpu() if torch.device(device) == torch.device("cuda") else device
@@ -29,7 +29,7 @@ def _best(module: nn.Module) -> torch.device:
 
 
 def _own_gpu() -> torch.device:
-    """The GPU that the script has chosen, or else under torchrun this process's. A launcher may show each only one."""
+    """Return the GPU that the script selected, or else that of the local rank, which may see only one GPU."""
     return torch.device("cuda", torch.cuda.current_device() or _local_rank() % torch.cuda.device_count())
 
 

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and read back only if whole."""
+"""Writing files atomically, and verifying them when they are read."""
 
 import os
 import secrets
@@ -53,7 +53,7 @@ def check_writable(path: Path) -> None:
 
 
 def remove_partials(path: Path) -> None:
-    """Clear away what a killed writer left beside `path`."""
+    """Delete the temporary files that a killed process left beside `path`."""
     target = resolved(path)
     for file in target.parent.iterdir():
         if file.name.startswith(f".{target.name}.") and file.suffix == ".partial":
@@ -65,12 +65,12 @@ def stamp(kind: str) -> StateDict:
 
 
 def pack(kind: str, state: StateDict) -> StateDict:
-    """A state as it is stored: with its format and version, and only in types that load safely."""
+    """Prepare a state for storage: add its format and version, and convert it to types that load safely."""
     return stamp(kind) | dict(storable(state, kind))
 
 
 def unpack(path: PathLike, content: object, *kinds: str) -> StateDict:
-    """A stored state of one of these kinds, in the present format."""
+    """Check that a stored state is of one of these kinds, and upgrade it to the current format."""
     found = content.get("format") if isinstance(content, dict) else None
     kind = next((kind for kind in kinds if found == f"fitkit.{kind}"), None)
     if kind is None:
@@ -102,10 +102,10 @@ def check_same(path: PathLike, found: Mapping[str, str]) -> None:
 
 
 def check_no_checkpoint(path: PathLike) -> None:
-    """Refuse to write anything else over a checkpoint, whose format stands at the start of its archive."""
+    """Refuse to overwrite a checkpoint, which is recognized by the format name near the start of the file."""
     with suppress(OSError), open(resolved(path), "rb") as file:
         if b"fitkit.checkpoint" in (start := file.read(1024)) and start.startswith(b"PK"):
-            raise ValueError(f"{path} is a checkpoint, and its run could not be resumed afterwards. Use another path.")
+            raise ValueError(f"{path} is a checkpoint, and replacing it would lose its run. Save to another path.")
 
 
 def write_tensors(path: PathLike, content: object) -> None:
@@ -113,7 +113,7 @@ def write_tensors(path: PathLike, content: object) -> None:
         try:
             torch.save(content, file)
         except RuntimeError as error:
-            # torch's zip writer buries a full disk or an interrupt under a complaint about file positions.
+            # torch's zip writer reports a full disk or an interrupt as an error about file positions.
             if isinstance(error.__context__, OSError | KeyboardInterrupt | SystemExit):
                 raise error.__context__ from None
             raise
@@ -134,7 +134,7 @@ def read_tensors(path: PathLike, kind: str) -> StateDict:
 
 
 def storable(value: Any, where: str) -> Any:
-    """`value` in the types that `weights_only=True` reads back. torch.save would take others silently."""
+    """Convert `value` to types that `weights_only=True` can load. torch.save would silently accept others."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, torch.Tensor):

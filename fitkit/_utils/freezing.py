@@ -1,4 +1,4 @@
-"""Holding a part of a module as it is: its parameters, its BatchNorm statistics and its dropout."""
+"""Freezing part of a module: its parameters, its BatchNorm statistics and its dropout."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -27,12 +27,12 @@ def select_part(module: nn.Module, globs: Sequence[str]) -> tuple[list[nn.Parame
 
 
 def freeze(module: nn.Module, globs: Sequence[str], held: set[str], is_fitting: bool) -> None:
-    """`held` are the names of the layers that stay in eval mode during a fit."""
+    """Freeze the matching parts, and add their layers to `held`, the names of those kept in eval mode in a fit."""
     parameters, layers = select_part(module, globs)
     for parameter in parameters:
         parameter.requires_grad, parameter.grad = False, None
     for name, layer in layers.items():
-        # cuDNN passes no gradient through a recurrent layer in eval mode, which only its dropout needs.
+        # cuDNN cannot backpropagate through a recurrent layer in eval mode, so use that mode only to stop dropout.
         if not (isinstance(layer, nn.RNNBase) and not layer.dropout):
             held.add(name)
             layer.training &= not is_fitting or layer is module
@@ -43,6 +43,6 @@ def unfreeze(module: nn.Module, globs: Sequence[str], held: set[str]) -> None:
     for parameter in parameters:
         parameter.requires_grad = True
     for name, layer in module.named_modules():
-        if name in layers or any(inner.startswith(f"{name}.") for inner in layers):  # what holds it trains too
+        if name in layers or any(inner.startswith(f"{name}.") for inner in layers):  # and the parents of those
             held.discard(name)
             layer.training = module.training

@@ -6,7 +6,7 @@ from fitkit._utils.types import StateDict
 
 
 def _output_1_to_2(old: StateDict) -> StateDict:
-    """Version 1 named the family of the loss, and noted apart what the targets of a custom one had shown."""
+    """Version 1 stored the family of the loss, and a separate flag for what a custom loss's targets looked like."""
     is_inferred = old["family"] in ("custom", "own")
     kind = ("binary" if old["is_multilabel"] else None) if is_inferred else old["family"]
     usual_axis = 1 if old["prefers_torch_layout"] and kind == "classes" else None

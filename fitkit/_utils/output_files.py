@@ -12,13 +12,13 @@ from fitkit._utils.types import PathLike
 
 
 class EarlierRunError(FileExistsError, ValueError):
-    """A file is in the way: bad input to `fit`, and also what Python calls an existing file."""
+    """A path belongs to another run. It is a `ValueError` too, like all other bad input to `fit`."""
 
 
 class OutputFiles:
     """Refuses, before training, a path that cannot be written, that holds an earlier run's file, or that is in use.
 
-    The system drops a lock when its process dies, so a killed run leaves none in the way.
+    The operating system releases a lock when its process dies, so a killed run does not block the next one.
     """
 
     def __init__(self, is_writer: bool) -> None:
@@ -29,7 +29,7 @@ class OutputFiles:
         self._refusal: OSError | None = None
 
     def claim(self, path: PathLike, by: str, overwrite: bool) -> Path:
-        """Lock a path at once, since its owner may be about to read it. Returns it as it is fixed for the fit."""
+        """Lock a path immediately, since the callback may be about to read it. Returns the absolute path."""
         if (resolved := files.resolved(path)) in self._claims:
             raise ValueError(f"Two callbacks would write {path}. Give {by} a path of its own.")
         self._claims[resolved] = by, overwrite

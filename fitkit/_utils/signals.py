@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until a fit is at a place where it can stop."""
+"""Deferring Ctrl-C and SIGTERM until a fit can stop safely."""
 
 import os
 import signal
@@ -13,17 +13,17 @@ T = TypeVar("T")
 
 
 class Terminated(SystemExit):
-    """Unwinds a fit that has had a signal which would have ended the process."""
+    """Raised to let a fit clean up before a signal ends the process."""
 
 
 class Signals:
-    """A context in which a signal waits for `deliver`. A second one does not wait, unless the fit is ending.
+    """A context in which a signal waits for `deliver`. A second Ctrl-C does not wait, unless the fit is ending.
 
-    Python runs handlers in the main thread alone, so in any other this does nothing.
+    Python runs handlers only in the main thread, so this does nothing in other threads.
 
     Args:
         numbers: The signals to hold back.
-        may_interrupt: Whether the code that is running can be left at once.
+        may_interrupt: Whether the code that is running can be interrupted immediately.
 
     Attributes:
         pending: The number of the signal that is waiting, or 0.
@@ -48,7 +48,7 @@ class Signals:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
-        self.may_interrupt = bool  # so that no cycle keeps the fit's memory
+        self.may_interrupt = bool  # breaks a reference cycle that would keep the fit in memory
         is_under_way = kind is not None and self.has_delivered and self.pending == signal.SIGINT
         if number := self._fatal or (0 if is_under_way else self.pending):
             for stream in (sys.stdout, sys.stderr):
@@ -57,7 +57,7 @@ class Signals:
             signal.raise_signal(number)
 
     def outliving_workers(self, read: Callable[[], T], is_alone: bool) -> T:
-        """A signal to the whole job kills a loader's workers too. A process that `is_alone` can try with new ones."""
+        """Call `read`. If a signal has killed a loader's workers, a process that `is_alone` retries with new ones."""
         try:
             return read()
         except Exception:
@@ -72,7 +72,7 @@ class Signals:
             self.pending = max(gather(self.pending))
 
     def deliver(self) -> None:
-        """Do what the waiting signal would have done. The script's own handler may let the fit go on."""
+        """Do what the waiting signal would have done. The script's own handler may let the fit continue."""
         number, self.pending, self.is_due, self.has_delivered = self.pending, 0, False, True
         handler = self._earlier.get(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
         if not callable(handler):
@@ -88,7 +88,7 @@ class Signals:
                 signal.raise_signal(number)
             self.pending = number
             return
-        # A launcher passes on a signal that the whole group has had already, so only a second Ctrl-C insists.
+        # A launcher forwards signals that the process has already received, so a repeated SIGTERM is not urgent.
         insists, self.pending = self.pending == number == signal.SIGINT, max(self.pending, number)
         if (self.may_interrupt() or (insists and not self.is_ending)) and not _is_switching_context(frame):
             try:
@@ -102,7 +102,7 @@ class Signals:
 
 
 def _is_switching_context(frame: FrameType | None) -> bool:
-    """An exception there would leave one of torch's modes half entered, or be dropped."""
+    """Whether `frame` is in a context switch or a finalizer, where an exception would corrupt state or be lost."""
     for _ in range(4):
         if frame is None or frame.f_code.co_name in ("__enter__", "__exit__", "__del__", "remove"):
             return frame is not None

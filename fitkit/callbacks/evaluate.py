@@ -10,7 +10,7 @@ class Evaluate(Callback):
     """Score further data sets in each epoch that validates. `Evaluate(shifted=data)` logs `shifted_loss` and so on.
 
     Args:
-        **named_data: Each in any form that `val` takes, and read as `val` is.
+        **named_data: The data sets by name, each in any form that `val` takes.
 
     Example:
         ```python
@@ -25,7 +25,9 @@ class Evaluate(Callback):
             raise TypeError("Evaluate takes data sets as keywords, such as Evaluate(test=(X_test, y_test)).")
         for name, data in named_data.items():
             if name == "train_eval" or f"{name}_".startswith("val_"):
-                raise ValueError(f"The fit logs its own passes under {name!r}. Give this data another name.")
+                raise ValueError(
+                    f"The name {name!r} is reserved for the fit's own logs. Use another name, such as test."
+                )
             check_repeatable(name, data)
         self.named_data = named_data
         self._passes: dict[str, Callable[[], dict[str, float]]] = {}
@@ -33,8 +35,9 @@ class Evaluate(Callback):
     def on_setup(self) -> None:
         fit = self.model.fit_state
         for other in fit.callbacks.values():
-            if isinstance(other, Evaluate) and other is not self and other.named_data.keys() & self.named_data.keys():
-                raise ValueError("Two Evaluate callbacks would log under one name. Rename one data set.")
+            others = other.named_data if isinstance(other, Evaluate) and other is not self else {}
+            if shared := [name for name in self.named_data if name in others]:
+                raise ValueError(f"Two Evaluate callbacks both have a data set named {shared[0]!r}. Rename one.")
         names = (f"{prefix}_{name}" for prefix in self.named_data for name in ("loss", *fit.metrics))
         if taken := [name for name in names if name in fit.metrics]:
             raise ValueError(f"Evaluate would log {taken[0]!r}, which is a metric's name. Give the data another name.")

@@ -76,7 +76,7 @@ class Schedule(Callback):
         fit.add_finalizer(self._conclude)
 
     def on_train_begin(self, logs: Logs) -> None:
-        """Where the script has changed on a resume, the changes that are past hold as it has them now."""
+        """If a resumed script has changed a setting, apply the latest value that its schedule has reached."""
         fit = self.model.fit_state
         for name in self.settings.keys() & fit.changed_settings:
             if isinstance(course := self.settings[name], Mapping) and (

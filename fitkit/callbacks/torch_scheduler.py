@@ -52,12 +52,12 @@ class TorchScheduler(Callback):
             for scheduler in per_step:
                 scheduler.step(fit.step / self._stretch if self._stretch > 1 else None)
 
-        # torch's own schedulers change only numbers that every update reads anew, so there is nothing to look for.
+        # torch's own schedulers only change numbers that each update reads again, so the hook can be read-only.
         if per_step:
             vars(self)["on_optimizer_step"] = step if any(each.runs_user_code for each in per_step) else read_only(step)
 
     def on_train_begin(self, logs: Logs) -> None:
-        """Where the script has changed on a resume, the schedulers take their steps so far again."""
+        """If a resumed script has changed the rate or the scheduler, step the new schedulers up to this point."""
         fit = self.model.fit_state
         for scheduler in self._schedulers.values() if "lr" in fit.changed_settings else ():
             updates = fit.completed_epochs * self._per_epoch if self._per_epoch else fit.step

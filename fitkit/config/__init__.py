@@ -1,1 +1,1 @@
-"""What `compile` and `fit` were told, checked."""
+"""The validated arguments of `compile` and `fit`."""

@@ -44,4 +44,7 @@ class FitConfig:
         if self.epochs >= 2 * self.val_every:
             check_repeatable("val", val)
         if val is not None and self.val_every > self.epochs:
-            raise ValueError(f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates.")
+            raise ValueError(
+                f"With val_every={self.val_every}, a fit of {self.epochs} epochs never validates. "
+                f"Use val_every={self.epochs} or less."
+            )

@@ -98,7 +98,7 @@ class TrainSetup:
         self.note_settings()
 
     def note_settings(self) -> None:
-        """What the script asked for, as opposed to what a callback or a checkpoint made of it later."""
+        """Record the settings that the script chose, before a callback or a checkpoint changes them."""
         self.optimizers.note_rates()
         self.settings.of_groups()  # names the groups while their values still differ
         self.first_settings = {**self.optimizers.defaults, **self.objective.loss_options()}
@@ -108,7 +108,7 @@ class TrainSetup:
 
     @cached_property
     def described_code(self) -> dict[str, str]:
-        """The user's functions, as they were when first asked for. Training may change the numbers that they read."""
+        """A description of the user's functions. It is cached, since training may change the numbers that they read."""
         losses = self.objective.heads.losses.items()
         functions = {
             f"the loss {name}".strip(): loss.function for name, loss in losses if not isinstance(loss, TorchLoss)
@@ -127,7 +127,7 @@ class TrainSetup:
         if self.options.precision and (halves := half_precision_dtypes(self.module)):
             raise ValueError(
                 f"precision={self.options.precision!r} computes in 16 bits but needs float32 weights. The trainable "
-                f"ones are {halves[0]}, in which small steps round away. Call net.float() before compile."
+                f"ones are {halves[0]}, in which small updates are lost to rounding. Call net.float() before compile."
             )
         self._check_closures(dist)
 
@@ -147,7 +147,7 @@ class TrainSetup:
         self.epochs_trained = state["epochs_trained"]
 
     def load_changed(self, state: StateDict, differences: Collection[str], settings: Collection[str]) -> None:
-        """Load what still applies to a script that has those `differences`, and that decides those `settings`."""
+        """Load a state into a changed script. The options in `differences` and the `settings` keep their values."""
         options = {name.partition(" of ")[0] for name in differences}
         self.optimizers.load_changed(state["optimizers"], options, keeps_rates="lr" in settings)
         self.settings.load_state_dict(state["settings"], keep=settings)

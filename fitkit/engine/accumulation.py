@@ -18,11 +18,11 @@ from fitkit.objectives.weights import Count
 
 
 class MicroBatch(NamedTuple):
-    """One batch, and its place in an update.
+    """One batch, and its position among the batches of an update.
 
     Attributes:
         shares: Gives the factor on each loss in the batch's result. `None` if the batch is the whole update.
-        is_counted: False where this process has no rows of its own to score, but must keep in step.
+        is_counted: False if this process has no rows in the batch, and runs it only to stay in sync with the others.
     """
 
     batch: Batch
@@ -67,7 +67,7 @@ class Accumulation:
             yield MicroBatch(weighed[place], of_batch, place == 0, place == len(window) - 1, is_counted)
 
     def _ready(self, batch: Batch) -> Batch:
-        """`augment` may mix rows, which keep their weights. It may also move pixels, whose weights must follow."""
+        """Weigh and augment a batch. Weights per pixel are computed afterwards, since `augment` may move pixels."""
         weighed = self.weigh(batch) if self.weigh else batch
         if not self.augment:
             return weighed

@@ -1,4 +1,4 @@
-"""The one protocol through which anything takes part in a fit."""
+"""The base class of callbacks, and their priorities."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -20,11 +20,11 @@ class Priority(IntEnum):
     """Where a callback runs among the others. Lower numbers run first, and any number in between will do.
 
     Attributes:
-        WEIGHTS: Puts in place the weights that the others will see.
-        SETTINGS: Changes settings, or logs values for the others.
+        WEIGHTS: Sets the weights that later callbacks see.
+        SETTINGS: Changes settings, or logs values for later callbacks.
         DEFAULT: Your own callbacks, unless they choose otherwise.
-        MONITOR: Judges the epoch. From here on, all processes have the same `logs`.
-        OUTPUT: Writes or shows the epoch, which from here on is in the History.
+        MONITOR: Acts on the epoch's results. From here on, all processes have the same `logs`.
+        OUTPUT: Writes or displays the results. From here on, the epoch is in the History.
         CHECKPOINT: Saves the fit, with the state of every earlier callback.
     """
 
@@ -37,13 +37,13 @@ class Priority(IntEnum):
 
 
 def read_only(hook: Function) -> Function:
-    """Declare that a hook only reads, which spares fitkit from looking for changes after it.
+    """Declare that a hook only reads, so that fitkit can skip checking for changes after it.
 
     Such a hook may log, stop the fit and change its own callback. It must not change the module, the
     optimizer, the settings or the data, and must copy any `.grad` that it keeps.
     """
     marked = hook if isinstance(hook, FunctionType) else partial(hook)  # a bound method takes no attributes
-    vars(marked)["read_only_hook"] = marked  # so that a wrapper which copies the attribute is not taken for it
+    vars(marked)["read_only_hook"] = marked  # a wrapper that copies this attribute does not count as marked
     return cast(Function, marked)
 
 
@@ -69,38 +69,38 @@ class Callback:
     priority: float = Priority.DEFAULT
 
     def on_setup(self) -> None:
-        """Before anything has changed. Raise an error here to refuse a fit that cannot work."""
+        """Called before anything has changed. Raise an error here to refuse a fit that cannot work."""
 
     def on_train_begin(self, logs: Logs) -> None:
-        """Before the first epoch. Reset any state here, so that the instance can be used again."""
+        """Called before the first epoch. Reset any state here, so that the instance can be used again."""
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
-        """Before an epoch's first batch."""
+        """Called before an epoch's first batch."""
 
     def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
-        """Before a batch's forward pass."""
+        """Called before a batch's forward pass."""
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        """After a batch's update, with its loss in `logs` and its gradients in `.grad`."""
+        """Called after a batch's update, with its loss in `logs` and its gradients in `.grad`."""
 
     def on_optimizer_step(self, step: int) -> None:
-        """After each update, counted across the fit. Unlike a batch hook, this never waits for the device."""
+        """Called after each update, counted across the fit. Unlike a batch hook, it never waits for the device."""
 
     def on_validation_begin(self, logs: Logs) -> None:
-        """Before an epoch's validation, if it has one, with its training losses and metrics in `logs`."""
+        """Called before each validation, with the epoch's training losses and metrics in `logs`."""
 
     def on_validation_end(self, logs: Logs) -> None:
-        """After that validation, with its losses and metrics in `logs` too."""
+        """Called after each validation, with its losses and metrics in `logs` too."""
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        """After an epoch and its validation, with all their losses and metrics in `logs`."""
+        """Called after an epoch and its validation, with all their losses and metrics in `logs`."""
 
     def on_train_end(self, logs: Logs) -> None:
-        """However the fit ended, once its final weights are in place."""
+        """Called however the fit ended, once its final weights are in place."""
 
     def state_dict(self) -> StateDict:
-        """What a checkpoint must keep for this callback to go on."""
+        """Return the state that a checkpoint must save for this callback."""
         return {}
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Take that state back. On a resume, this follows `on_train_begin`."""
+        """Restore the saved state. On a resume, this is called after `on_train_begin`."""

@@ -15,7 +15,7 @@ Callbacks: TypeAlias = "Callback | Iterable[Callbacks] | None"
 
 
 class Hook:
-    """One hook of one callback. Unless it only reads, the step hears of it before and afterwards."""
+    """One hook of one callback. Unless it is read-only, the step is notified before and after it runs."""
 
     def __init__(self, name: str, callback: Callback, owner: "CallbackList") -> None:
         self.name, self.priority, self._method = name, callback.priority, getattr(callback, name)
@@ -42,7 +42,7 @@ class CallbackList:
     """The callbacks of one fit.
 
     Attributes:
-        by_name: The callbacks in order, under names that find their saved state wherever they stand in the list.
+        by_name: The callbacks in order, under the names by which a checkpoint stores their state.
         monitored: The logged names that the callbacks monitor.
         running: The hook that is being called, if there is one.
     """
@@ -64,7 +64,7 @@ class CallbackList:
             self.by_name[f"{kind} #{seen[kind]}"] = callback
 
     def hooks(self, name: str, first: float = -math.inf, below: float = math.inf) -> list[Hook]:
-        """The methods that override one hook, of the callbacks in a range of priorities."""
+        """Return the hooks called `name` that are overridden by the callbacks in a range of priorities."""
         if (name, first, below) not in self._hooks:
             owners = [each for each in self.by_name.values() if first <= each.priority < below]
             hooks = [Hook(name, each, self) for each in owners]
@@ -103,6 +103,6 @@ def _priority(callback: Callback) -> float:
     if not isinstance(priority, Real) or not math.isfinite(priority):
         raise TypeError(
             f"{type(callback).__name__}.priority orders the callbacks, so it must be a finite number such as "
-            f"fitkit.Priority.DEFAULT; got {priority!r}. If it means something else, rename it."
+            f"fitkit.Priority.DEFAULT; got {priority!r}. If you use that attribute for something else, rename it."
         )
     return float(priority)

@@ -17,8 +17,8 @@ from fitkit.objectives.forward import Result
 class DataParallel:
     """Computes the loss through DistributedDataParallel, which averages the gradients during the backward pass.
 
-    That cannot serve reentrant activation checkpointing. So the first update is averaged afterwards instead, and if
-    its graph has such a checkpoint, so are all the others.
+    DistributedDataParallel does not support reentrant activation checkpointing. The first update therefore averages
+    after the backward pass instead. If its graph has such a checkpoint, all later updates do the same.
     """
 
     def __init__(self, setup: TrainSetup, dist: DistContext, compute: Callable[[Batch], Result]) -> None:
@@ -41,7 +41,7 @@ class DataParallel:
         """The context of one forward and backward pass. Only the last of an update averages the gradients."""
         trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
         if self._may_wrap and list(map(id, trainable)) != list(map(id, self._wrapped_for)):
-            self._wrapped_for = trainable  # DistributedDataParallel fixes them when it is built
+            self._wrapped_for = trainable  # DistributedDataParallel must be rebuilt when these change
             self._wrapped = nn.parallel.DistributedDataParallel(self._whole, find_unused_parameters=True)
         with nullcontext() if is_last or not self._wrapped else self._wrapped.no_sync():
             yield
@@ -51,7 +51,7 @@ class DataParallel:
             self._may_wrap = not self.dist.sum(self._is_reentrant)
 
     def add_gradient_of(self, penalty: Tensor) -> None:
-        """A penalty is the same on every process. It bypasses the average, which expects none on unused weights."""
+        """Add a penalty's gradient after the averaging, which expects no gradient on unused weights."""
         trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
         gradients = torch.autograd.grad(penalty, trainable, allow_unused=True)
         for parameter, gradient in zip(trainable, gradients, strict=True):
@@ -60,12 +60,12 @@ class DataParallel:
 
 
 class _ModuleAndLoss(nn.Module):
-    """All that has parameters, as the one module that DistributedDataParallel needs."""
+    """Wraps the module and the loss, which may have parameters too, in one module for DistributedDataParallel."""
 
     def __init__(self, setup: TrainSetup, compute: Callable[[Batch], Result]) -> None:
         super().__init__()
         self.module, self.loss, self.compute = setup.module, setup.objective.loss_module, compute
-        # Any module may leave parameters unused, and torch warns when it looks for them and finds none.
+        # This silences torch's warning that `find_unused_parameters` found none.
         self.never_used = nn.Parameter(torch.zeros(1, device=setup.device))
 
     def forward(self, batch: Batch) -> Result:

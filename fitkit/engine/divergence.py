@@ -1,4 +1,4 @@
-"""Noticing that the weights have stopped being finite, and going back to some that were."""
+"""Detecting weights that are no longer finite, and restoring earlier ones."""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,4 @@
-"""The training batches of each epoch, and the place that a resumed fit returns to."""
+"""The training batches of each epoch, and the position in the data that a resumed fit returns to."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,11 +14,11 @@ _FINISHED: Iterator[tuple[Batch, bool]] = iter(())
 
 
 class EpochIterator:
-    """An epoch is one pass over the source, or `steps_per_epoch` batches of passes that run on.
+    """Yields each epoch's batches: one pass over the source, or the next `steps_per_epoch` batches of repeated passes.
 
     Attributes:
         length: The number of batches in an epoch, if it is known.
-        earlier_epochs: Those of earlier fits, from which `set_epoch` counts on.
+        earlier_epochs: The number of epochs in earlier fits, which is added to the number given to `set_epoch`.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class EpochIterator:
         self._has_failed = False
 
     def __iter__(self) -> Iterator[tuple[Batch, bool]]:
-        """The rest of the present epoch, as `Source.read` gives batches."""
+        """Yield the remaining batches of the current epoch, in the form that `Source.read` gives."""
         while self._taken_in_epoch != self.steps_per_epoch:
             if self._pass is _FINISHED:
                 return
@@ -65,12 +65,12 @@ class EpochIterator:
             self._pass = None
 
     def begin_epoch(self) -> None:
-        """Tell the source of a pass that is due, before the hooks run, so that one of those can have the last word."""
+        """Call the source's `set_epoch` before the callbacks run, so that a callback can override its effect."""
         if self._pass is None:
             self._announce(self._passes + 1)
 
     def open_pass(self) -> Iterator[tuple[Batch, bool]]:
-        """The pass under way, or a new one, whose order is then drawn."""
+        """Return the current pass over the source, or begin a new one."""
         return self._pass or self._begin_pass()
 
     def skip_pass(self) -> None:
@@ -78,11 +78,11 @@ class EpochIterator:
         self._passes += 1
 
     def rewind(self, window: int) -> bool:
-        """If the source has failed, go back to the first batch of the update under way. Returns whether it could."""
+        """If the source has failed, go back to the first batch of the current update. Returns whether it did."""
         if not self._has_failed or (unused := self._taken_in_epoch % window) > self._taken_in_pass:
             return False
         self._taken_in_pass, self._taken_in_epoch = self._taken_in_pass - unused, self._taken_in_epoch - unused
-        if not self._taken_in_pass and self._rng_at_pass_start:  # a resume begins this pass anew, and draws its order
+        if not self._taken_in_pass and self._rng_at_pass_start:  # a resume starts this pass again, in the same order
             self._rng().load_state_dict(self._rng_at_pass_start)
             self._pass, self._passes = None, self._passes - 1
         return True
@@ -99,7 +99,7 @@ class EpochIterator:
         return place | {"earlier_epochs": self.earlier_epochs}
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Reads the open pass again up to the saved place, which is exact for any repeatable source."""
+        """Return to the saved batch, by restarting its pass with the same random state and skipping ahead."""
         self._rng_at_pass_start, self.earlier_epochs = state["pass_start"], state["earlier_epochs"]
         if state["is_finished"]:
             self._pass = _FINISHED

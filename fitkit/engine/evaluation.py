@@ -26,7 +26,7 @@ Pass = Callable[[], dict[str, float]]
 
 
 class InferencePass(ABC, Generic[T]):
-    """One pass over a source in eval mode, as often as it is called.
+    """Makes one pass over a source in eval mode each time it is called.
 
     With `rng`, the random generators are put back afterwards, so that a pass does not change a fit.
     """
@@ -45,11 +45,11 @@ class InferencePass(ABC, Generic[T]):
 
     @abstractmethod
     def run(self, source: Source, compute: Compute) -> T:
-        """The pass itself, once the modes are set."""
+        """Make the pass. The module is already in eval mode."""
 
 
 class Evaluator(InferencePass[dict[str, float]]):
-    """The loss and metrics of a source, or of its first `limit` batches."""
+    """Computes the loss and metrics of a source, or of its first `limit` batches."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Evaluator(InferencePass[dict[str, float]]):
         super().__init__(source, setup.compute, Modes(setup.module, before_user_code), rng)
         self.setup, self.with_metrics, self.limit = setup, with_metrics, limit
         self.accumulator = MetricAccumulator(setup.objective, setup.device, dist, before_user_code, with_metrics)
-        self._has_checked_metrics = not self.accumulator.runs_user_code  # a named metric is as quick to fail later
+        self._has_checked_metrics = not self.accumulator.runs_user_code  # built-in metrics need no early check
 
     def run(self, source: Source, compute: Compute) -> dict[str, float]:
         self.accumulator.reset()
@@ -79,10 +79,10 @@ class Evaluator(InferencePass[dict[str, float]]):
 
 
 class Evaluators:
-    """Makes the passes of one fit. `wrap` is applied to each.
+    """Builds the evaluation passes of one fit. `wrap` is applied to each.
 
     Attributes:
-        by_prefix: The passes of its validation, under the prefix of the names that each logs.
+        by_prefix: The passes that run at each validation, by the prefix of the names that they log.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Evaluators:
 
 
 def results_of(compute: Compute, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any]]:
-    """Each batch with its result. A first batch that does not fit the module is described in the error."""
+    """Yield each batch with its result. If the first batch does not fit the module, the error describes it."""
     remaining = iter(batches)
     for batch in islice(remaining, 1):
         with explaining_misfit(batch):

@@ -1,4 +1,4 @@
-"""What a callback sees of a fit, and what it can ask of it."""
+"""The interface through which callbacks inspect and control a fit."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -27,20 +27,20 @@ _SAVING_HOOKS = ("on_train_begin", "on_optimizer_step", "on_epoch_end")
 
 
 class FitState:
-    """The fit under way, which a callback finds as `self.model.fit_state`.
+    """The current fit, which a callback finds as `self.model.fit_state`.
 
     Attributes:
-        epochs: The length of the fit.
+        epochs: The number of epochs that the fit was asked to run.
         history: The completed epochs.
         train_data: The training data. `train_batches` reads it without disturbing the fit.
         val_data: The validation data, if there is any.
-        dist: This process's place among those of the job.
+        dist: This process's rank and the number of processes.
         callbacks: All callbacks in the order in which they run, by name.
-        loss: The loss function or module, or that of each output by name, or `None` if the module computes its own.
+        loss: The loss function, or a dict with one for each output, or `None` if the module computes its own loss.
         metrics: The metrics of `compile`, by name.
         earlier_epochs: The epochs that the model had been trained for when this fit was called.
-        expected_logs: Add a name that you log in only some epochs, so that a monitor waits for it.
-        outcome: How the fit ended. Callbacks fill it in, and the closing line describes it.
+        expected_logs: Add any name that you log in only some epochs, so that monitoring it is not an error before then.
+        outcome: How the fit ended. Callbacks fill it in, and the last printed line describes it.
     """
 
     def __init__(self, loop: FitLoop) -> None:
@@ -61,7 +61,7 @@ class FitState:
 
     @property
     def epoch(self) -> int:
-        """The epoch under way, or the last one begun. It is 0 before the first."""
+        """The number of the latest epoch that has begun, or 0 before the first."""
         return self._loop.position.epoch
 
     @property
@@ -71,42 +71,42 @@ class FitState:
 
     @property
     def batch(self) -> int:
-        """The batches completed in the epoch under way."""
+        """The number of batches completed in the current epoch."""
         return self._loop.position.batch
 
     @property
     def batches_per_epoch(self) -> int | None:
-        """The length of an epoch, if it is known."""
+        """The number of batches in an epoch, if it is known."""
         return self._loop.batches.length
 
     @property
     def step(self) -> int:
-        """The updates made in this fit, including those before a resume."""
+        """The number of updates made in this fit, including those before a resume."""
         return self._loop.position.step
 
     @property
     def stop_reason(self) -> StopReason | None:
-        """Why the fit is ending, or `None` while it goes on."""
+        """Why the fit is ending, or `None` while it continues."""
         return self._loop.reason_to_stop()
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a time limit has ended the epoch under way, whose rest a resume will train."""
+        """Whether a time limit ended the current epoch early. A resume trains the rest of that epoch."""
         return self._loop.is_cut_short
 
     @property
     def is_interrupted(self) -> bool:
-        """Whether Ctrl-C or SIGTERM is waiting, and will end the fit after these hooks. This is the moment to save."""
+        """Whether Ctrl-C or SIGTERM will end the fit after the current hooks. If so, save the fit now."""
         return self._loop.signals.is_due
 
     @property
     def differences(self) -> Mapping[str, str]:
-        """From `on_train_begin` of a resume that is not strict: how the script differs from the checkpoint."""
+        """How the script differs from a checkpoint resumed with `strict=False`. It is set by `on_train_begin`."""
         return self._loop.serializer.differences
 
     @property
     def changed_settings(self) -> set[str]:
-        """The settings that those differences concern. They keep the values that they have after `on_train_begin`."""
+        """The settings affected by `differences`. The checkpoint does not overwrite their values."""
         return self._loop.serializer.changed_settings
 
     @property
@@ -116,12 +116,12 @@ class FitState:
 
     @property
     def is_resumed(self) -> bool:
-        """Whether the fit goes on from a checkpoint. Its counts and History are in place by `on_train_begin`."""
+        """Whether the fit continues from a checkpoint. Its counters and History are loaded by `on_train_begin`."""
         return self._loop.serializer.is_resumed
 
     @property
     def frozen_batch_norms(self) -> list[str]:
-        """The BatchNorm layers that stay in eval mode, since they came so inside a training module."""
+        """The BatchNorm layers that stay in eval mode, because the user put them in eval mode before the fit."""
         return self._loop.modes.frozen_batch_norms
 
     def validates(self, epoch: int) -> bool:
@@ -133,12 +133,12 @@ class FitState:
         return not self.dist.sum(not self._loop.guard.is_intact())
 
     def train_batches(self) -> Iterator[Batch]:
-        """An epoch's worth of training batches. The random generators are put back after the last one."""
+        """Yield one epoch of training batches. The random generators are restored after the last one."""
         with self._loop.rng.kept():
             yield from self.train_data.batches(self._loop.config.steps_per_epoch)
 
     def compute(self, batch: Batch) -> Result:
-        """The `"loss"` of a batch in the module's present mode. In training mode, BatchNorm's statistics move."""
+        """Compute a batch's `"loss"` in the module's current mode. Training mode updates BatchNorm's statistics."""
         self._loop.setup.objective.check_can_score()
         return self._loop.setup.compute(batch)
 
@@ -153,7 +153,7 @@ class FitState:
         return partial(self._loop.signals.outliving_workers, self._loop.evaluators.of(source), self.dist.size == 1)
 
     def stop(self, reason: Literal["callback", "early_stopping", "time_limit"] = "callback") -> None:
-        """End the fit, as `stop_training` does. A resume goes on from the very step of a `"time_limit"`."""
+        """End the fit, as `stop_training` does. After a `"time_limit"`, a resume continues from the same step."""
         one_of("The reason to stop", reason, ("callback", "early_stopping", "time_limit"))
         self._loop.model.stop_training, self.history.stop_reason = True, reason
 
@@ -164,7 +164,7 @@ class FitState:
         """
         self._check_in_setup("override")
         if not isinstance(by, str):
-            raise TypeError(f"by names who changes the setting: override({setting!r}, by='MyCallback').set({by!r}).")
+            raise TypeError(f"by takes a name, not a value. Use override({setting!r}, by='MyCallback').set({by!r}).")
         if setting in self._overriders:
             raise ValueError(f"Both {self._overriders[setting]} and {by} would change {setting}. Keep one of them.")
         override = self._loop.setup.settings.override(setting)
@@ -177,22 +177,22 @@ class FitState:
     def add_finalizer(self, function: Callable[[], object]) -> None:
         """Call `function` however the fit ends, even if it is refused, and before any `on_train_end`.
 
-        This is the place to put the final weights in, or to undo `on_setup`. They run in the order added.
+        Use it to set the final weights, or to undo `on_setup`. Finalizers run in the order they were added.
         """
         if not callable(function):
             raise TypeError(f"add_finalizer takes a function of no arguments, got {function!r}.")
         self._loop.finalizers.append(function)
 
     def claim_file(self, path: PathLike, by: str, overwrite: bool = False) -> Path:
-        """Say in `on_setup` that you will write a file, and get its absolute path, which is locked for this fit.
+        """In `on_setup`, lock a file that you will write during this fit, and return its absolute path.
 
-        The fit is refused if another is writing that file, or if it would replace an earlier run's.
+        The fit is refused if another fit is writing that file, or if it would replace an earlier run's.
         """
         self._check_in_setup("claim_file")
         return self._loop.serializer.files.claim(path, by, flag("overwrite", overwrite))
 
     def require_on_resume(self, name: str, value: object, *, if_saved: bool = False) -> None:
-        """Say in `on_setup` that a checkpoint of this fit may only be resumed with the same value.
+        """In `on_setup`, record a value that must be the same when a checkpoint of this fit is resumed.
 
         With `if_saved`, a checkpoint that lacks it is accepted, and the value may be a function.
         """
@@ -201,27 +201,27 @@ class FitState:
         (identity.optional if if_saved else identity.required)[name] = value
 
     def resumed_weights(self) -> dict[str, Tensor]:
-        """In `on_train_begin` of a resume: the parameters and buffers that are about to be loaded."""
+        """In `on_train_begin` of a resumed fit, return the parameters and buffers that are about to be loaded."""
         return self._loop.serializer.saved_weights()
 
     def state_dict(self, path: PathLike | None = None) -> StateDict:
-        """The whole fit, for `torch.save`. As in torch, its tensors are live. All processes must call this together.
+        """Return the whole fit for `torch.save`, without copying its tensors. All processes must call this together.
 
-        With the `path` where it will be stored, the checkpoint and the fit's other files can move together.
+        Pass the `path` where you will store it, so that it can be moved together with the fit's other files.
         """
         if not any(hook.name in _SAVING_HOOKS and hook.priority >= Priority.CHECKPOINT for hook in self._running):
             raise ValueError(
-                f"A fit can go on exactly only if it is saved in {', '.join(_SAVING_HOOKS)}, after the other "
+                f"A fit can be resumed exactly only if it is saved in {', '.join(_SAVING_HOOKS)}, after the other "
                 "callbacks. Call state_dict there, and give the callback priority = fitkit.Priority.CHECKPOINT."
             )
         return self._loop.serializer.state_dict(path)
 
     def resume(self, state: StateDict, path: PathLike | None = None, *, strict: bool = True) -> None:
-        """Ask in `on_setup` to go on from a `state_dict`, or one just read from `path`. `strict` is `Checkpoint`'s."""
+        """In `on_setup`, resume from a `state_dict`, read from `path` if given. `strict` is as in `Checkpoint`."""
         self._check_in_setup("resume")
         if not isinstance(state, dict):
             raise TypeError(f"resume takes a state_dict, as in resume(torch.load(path), path); got {state!r:.80}.")
-        self._loop.serializer.request(state if path else copy.deepcopy(state), path, strict)  # the fit writes to it
+        self._loop.serializer.request(state if path else copy.deepcopy(state), path, strict)  # the fit changes it
 
     def _check_in_setup(self, method: str) -> None:
         if (hooks := [hook.name for hook in self._running]) != ["on_setup"]:

@@ -41,7 +41,7 @@ _FIRST_REASONS: tuple[StopReason, ...] = ("early_stopping", "time_limit")
 
 
 class FitOwner(Protocol):
-    """The attributes of `Model` through which the loop and the callbacks talk."""
+    """The attributes of `Model` that the loop shares with the callbacks."""
 
     epoch: int
     history: History | None
@@ -49,7 +49,7 @@ class FitOwner(Protocol):
 
 
 class FitLoop:
-    """One fit. `evaluators` make the passes of its validation, and of any other data."""
+    """Runs one fit: it trains and validates each epoch, and calls the callbacks."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class FitLoop:
 
         shared: dict[str, Stateful] = {"position": self.position, "history": self.history, "modes": self.modes}
         shared |= {"step": step, "callbacks": self.callbacks, "holdout": data.holdout, "updates": self.updates}
-        # The generators load last, since `batches` draws from them to find its place.
+        # The random generators load last, because `batches` draws from them to return to the saved batch.
         own: dict[str, Stateful] = {"logs": self.epoch_logs, "metrics": self.metrics, "batches": self.batches}
         identity = Identity(setup, config, data, self.class_weights, callbacks.monitored)
         self.serializer = FitSerializer(identity, shared, own | {"rng": self.rng})
@@ -97,7 +97,7 @@ class FitLoop:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """All that comes before the first epoch and after the last, however the fit ends."""
+        """Set up before the first epoch, and clean up after the last one, however the fit ends."""
         with ExitStack() as stack:
             stack.callback(self.serializer.files.release)
             stack.enter_context(torch.enable_grad())
@@ -137,7 +137,7 @@ class FitLoop:
         self.modes.train()
         self.callbacks.call("on_train_begin", {})
         if self.serializer.is_resumed:
-            # More epochs extend a fit, unless a callback has found it finished. A changed script may think otherwise.
+            # A fit that a callback stopped stays finished, unless it is resumed with strict=False.
             is_final = history.stop_reason in ("callback", "early_stopping") and self.serializer.is_strict
             history.stop_reason = history.stop_reason if is_final else None
             self.serializer.load()
@@ -145,12 +145,12 @@ class FitLoop:
         self._agree_on_stopping()
 
     def begin_epoch(self) -> bool:
-        """Returns False if no epoch is left."""
+        """Start the next epoch. Returns False if none is left."""
         if self.position.completed_epochs >= self.config.epochs or self.model.stop_training:
             return False
         self.model.epoch = self.position.epoch = epoch = self.position.completed_epochs + 1
         self._switch_optimizers(True)
-        if not self.position.batch:  # otherwise a resume has landed inside this epoch
+        if not self.position.batch:  # otherwise the fit was resumed in the middle of this epoch
             self.modes.train()
             self.batches.begin_epoch()
             self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
@@ -172,11 +172,11 @@ class FitLoop:
         logs = self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
             advice = (
-                " To go on from the checkpoint with those, use Checkpoint(resume=True, strict=False). "
-                "If that diverges too, its weights are spoilt already, so delete the file."
+                " To resume with such a change, use Checkpoint(resume=True, strict=False). "
+                "If that diverges too, the saved weights are already unusable, so delete the checkpoint."
             )
             raise FloatingPointError(
-                f"Training stopped being finite in epoch {epoch}, whose updates were undone. "
+                f"Training stopped being finite in epoch {epoch}, so that epoch's updates were undone. "
                 "Try a smaller lr, standardized inputs or clip_grad_norm=1.0." + advice * self.is_saved
             )
         if self.setup.options.has_own_step and not self.updates.has_updated:
@@ -199,7 +199,7 @@ class FitLoop:
         position, callbacks = self.position, self.callbacks
         has_batch_hooks = bool(callbacks.hooks("on_train_batch_begin") or callbacks.hooks("on_train_batch_end"))
         step_hooks = callbacks.hooks("on_optimizer_step")
-        # A stop that `on_epoch_begin` asks for lets its epoch run, unless batch hooks are watching.
+        # If `on_epoch_begin` asked to stop, the whole epoch still runs, unless there are batch hooks.
         may_stop = has_batch_hooks or not self._agree_on_stopping()
         for micro in self.stopwatch.alternating(self.accumulation(self.batches), "data", "step"):
             if has_batch_hooks:
@@ -233,7 +233,7 @@ class FitLoop:
         return self.step.backward(micro)
 
     def _first_backward(self, micro: MicroBatch) -> Result:
-        """The first forward pass shows whether data, module, loss and metrics fit together."""
+        """Run the first batch, and check that the data, module, loss and metrics fit together."""
         with explaining_misfit(micro.batch), refusing_unregistered_layers(self.setup.module):
             result = self._backward(micro)
         self.setup.optimizers.check_gradients()
@@ -250,7 +250,7 @@ class FitLoop:
         self.epoch_logs.add_batch({name: value for name, value in logs.items() if name not in measured})
 
     def _log_epoch(self, epoch: int, logs: Logs) -> None:
-        # Hooks see the settings too. Each is a new object, to tell it from an equal value that a hook logs.
+        # Hooks see the settings too. Adding 0.0 makes a new float, so `is` can tell whether a hook replaced it.
         settings = {name: value + 0.0 for name, value in self.position.settings.items() if "/" not in name}
         settings = {name: value for name, value in settings.items() if name not in logs}
         logs |= settings
@@ -279,17 +279,17 @@ class FitLoop:
         reasons: dict[type, StopReason] = {KeyboardInterrupt: "interrupted", FloatingPointError: "diverged"}
         reason: StopReason = reasons.get(type(error), "interrupted" if self.signals.has_delivered else "error")
         self.history.stop_reason = reason
-        # An error can also be a symptom of weights that are no longer finite, as BCELoss's is.
+        # Weights that are no longer finite can also cause other errors, such as BCELoss's range check.
         if not self.guard.is_intact() or (self.position.batch and reason == "diverged"):
             self.guard.restore()
             for optimizer in self.setup.optimizers:
-                reset_optimizer(optimizer)  # its state is spoilt too
+                reset_optimizer(optimizer)  # its state may not be finite either
             self.outcome.weights = "epoch_start"
             if reason == "error":
                 self.history.stop_reason, epoch = "diverged", self.position.completed_epochs + 1
                 raise FloatingPointError(f"Training stopped being finite in epoch {epoch}.") from error
         elif not self.position.step:
-            self.guard.restore()  # a refused batch has still moved BatchNorm's statistics
+            self.guard.restore()  # a rejected first batch has already changed BatchNorm's statistics
 
     def _end(self) -> None:
         self.signals.is_ending, epoch = True, self.position.completed_epochs
@@ -307,18 +307,18 @@ class FitLoop:
             self.setup.optimizers.train(training)
 
     def _may_interrupt(self) -> bool:
-        """A signal need not wait for validation or for the user's hook, unless the fit must first be saved."""
+        """Whether a signal may act at once: in validation or a user's hook, if no checkpoint has to be saved."""
         in_users_hook = any(hook.is_users for hook in self.callbacks.running)
         is_validating = self.stopwatch.part == "validation"
         return in_users_hook if self.signals.is_ending else not self.is_saved and (in_users_hook or is_validating)
 
     def _agree_on_interrupt(self) -> None:
-        """A fit that is saved is so at one step on all processes, whichever of them has had the signal."""
+        """Share a signal between the processes, so that all of them save the checkpoint at the same step."""
         dist = self.dist if self.is_saved else SINGLE_PROCESS
         self.signals.agree(dist.sum, dist.gather)
 
     def _save_if_signalled(self) -> None:
-        """A signal to the whole job kills a loader's workers too, so there will be no next step to save at."""
+        """Save now if a signal has killed the loader's workers, because the fit cannot reach another step."""
         if self.signals.pending and self.dist.size == 1 and self.batches.rewind(self.setup.options.accumulate):
             self.signals.is_due = True
             self.callbacks.call("on_optimizer_step", self.position.step, first=Priority.CHECKPOINT)
@@ -329,7 +329,7 @@ class FitLoop:
         self.signals.deliver()
 
     def _agree_on_stopping(self) -> bool:
-        """Whether to stop, which all processes do if one wants to."""
+        """Return whether to stop. If one process asks to stop, all of them do."""
         if self.dist.size > 1 and self.dist.sum(self.model.stop_training):
             reasons = self.dist.gather(self.history.stop_reason)
             self.model.stop_training = True

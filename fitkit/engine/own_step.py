@@ -43,7 +43,7 @@ class OwnStep(TrainStep):
         finally:
             self._micro = None
         if not self._has_minimized and self._versions() != versions and (options := self._options_for_minimize()):
-            raise ValueError(f"train_step made an update without minimize, and only that applies {options}.")
+            raise ValueError(f"train_step stepped an optimizer itself, which skips {options}. Use self.minimize(loss).")
         if self.setup.objective.has_several_means(micro.batch):
             result.setdefault("count", count_rows(micro.batch))
         return {name: map_tensors(Tensor.detach, value) for name, value in (self._logged | result).items()}
@@ -76,11 +76,11 @@ class OwnStep(TrainStep):
 
     def _options_for_minimize(self) -> str:
         options = {"clip_grad_norm": self.setup.options.clip_grad_norm, "fp16's scaling": self.scaler}
-        options |= {"the average over processes": self.dist.size > 1}
+        options |= {"averaging over processes": self.dist.size > 1}
         return " and ".join(name for name, value in {**options, **self.setup.settings.rules}.items() if value)
 
     def _whole_loss(self, loss: LossResult, micro: MicroBatch) -> Tensor:
-        """The loss as this process's share of that of the whole batch."""
+        """Return the loss, weighted by this process's share of the whole batch."""
         objective, batch = self.setup.objective, micro.batch
         result = objective.checked(loss, batch)
         if self.dist.size == 1:

@@ -1,4 +1,4 @@
-"""How far a fit has come, and what its hooks have logged in the epoch under way."""
+"""How far a fit has come, and what its hooks have logged in the current epoch."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -13,9 +13,9 @@ class Position:
 
     epoch: int = 0  # the latest one begun
     completed_epochs: int = 0
-    batch: int = 0  # completed in the epoch under way
+    batch: int = 0  # completed in the current epoch
     step: int = 0  # updates in the whole fit
-    settings: dict[str, float] = field(default_factory=dict)  # at the start of the epoch under way
+    settings: dict[str, float] = field(default_factory=dict)  # at the start of the current epoch
 
     def state_dict(self) -> StateDict:
         return asdict(self)
@@ -37,7 +37,7 @@ class EpochLogs:
                 self._of_batches.setdefault(name, []).append(number)
 
     def pop(self) -> Logs:
-        """All of it, with the mean of each number from a batch hook. The next epoch starts empty."""
+        """Return and clear the epoch's logs. Each number from a batch hook is averaged."""
         logs = {name: sum(values) / len(values) for name, values in self._of_batches.items()} | self.of_epoch
         self.of_epoch, self._of_batches = {}, {}
         return logs

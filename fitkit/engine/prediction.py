@@ -1,4 +1,4 @@
-"""Outputs for every row."""
+"""Computing the module's output for every row."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ MOST_DEVICE_ELEMENTS = 1 << 16
 
 
 class Predictor(InferencePass[Predictions]):
-    """The outputs of a source on the CPU, each passed through `read`."""
+    """Computes the outputs for a source, passes them through `read`, and collects them on the CPU."""
 
     def __init__(
         self,
@@ -41,14 +41,14 @@ class Predictor(InferencePass[Predictions]):
         is_on_cpu = self.device.type == "cpu"
         for batch, output in results_of(lambda batch: compute(Batch(self.inputs_of(batch))), source):
             recent.append(by_row(output, batch))
-            # Joining as it goes bounds what the device holds, and the number of small tensors.
+            # Joining the outputs regularly limits both the device's memory use and the number of small tensors.
             is_large = not is_on_cpu and sum(part.numel() for part in leaves(output)) > MOST_DEVICE_ELEMENTS
             if is_large or len(recent) == MOST_BATCHES:
                 pieces, recent = [*pieces, *map(self._finished, joined(recent))], []
         return as_one([*pieces, *map(self._finished, joined(recent))])
 
     def first_batch(self) -> None:
-        """Only call the module once, whatever it returns."""
+        """Run the module on the first batch only, and ignore its output."""
         with self.evaluating():
             next(results_of(lambda batch: self.forward(self.inputs_of(batch)), self.source))
 

@@ -37,7 +37,7 @@ class Step(Stateful, Protocol):
 
 
 class TrainStep:
-    """The textbook's step. `compute` gives the loss of a batch."""
+    """The standard PyTorch training step. `compute` gives the loss of a batch."""
 
     def __init__(self, setup: TrainSetup, dist: DistContext, compute: Callable[[Batch], Result]) -> None:
         self.setup, self.optimizers, self.scaler = setup, setup.optimizers, setup.optimizers.scaler
@@ -95,7 +95,7 @@ class TrainStep:
         return l1_penalty(self.index, factors) if factors else None
 
     def clip(self, optimizers: list[Optimizer]) -> Tensor | None:
-        """Clip the gradient of all that these optimizers train as one, and return its norm."""
+        """Clip the gradients of these optimizers' parameters by their total norm, and return that norm."""
         if not (most := self.setup.options.clip_grad_norm):
             return None
         for optimizer in optimizers:
@@ -109,7 +109,7 @@ class TrainStep:
             cap_norms(self.index, caps)
 
     def before_user_code(self) -> None:
-        """The plain step keeps nothing that the user's code could spoil."""
+        """The plain step caches nothing, so there is nothing to invalidate."""
 
     def state_dict(self) -> StateDict:
         return {}

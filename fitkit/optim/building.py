@@ -21,7 +21,7 @@ _INTERFACE = ("param_groups", "state", "step", "zero_grad", "state_dict", "load_
 def build_optimizers(spec: OptimizerLike, parameters: Mapping[str, nn.Parameter], lr: object) -> dict[str, Optimizer]:
     """An optimizer for each glob. Frozen parameters are included, so that they train once they are unfrozen."""
     if not parameters:
-        raise ValueError("The module has no parameters to train.")
+        raise ValueError("The module has no parameters to train. Add a layer that has some, such as nn.Linear.")
     if not isinstance(spec, Mapping):
         return {ALL: _build(spec, parameters, lr)}
     remaining, by_glob = dict(parameters), {}
@@ -29,7 +29,7 @@ def build_optimizers(spec: OptimizerLike, parameters: Mapping[str, nn.Parameter]
         own = {name: remaining.pop(name) for name in select("optimizer", glob, parameters) if name in remaining}
         if not own:
             raise ValueError(
-                f"optimizer: the globs before {glob!r} take all that it matches. Put it first, or drop it."
+                f"optimizer: earlier globs take every parameter that {glob!r} matches. Put it first, or drop it."
             )
         by_glob[glob] = _build(each, own, lr, glob)
     if unmatched := [name for name, parameter in remaining.items() if parameter.requires_grad]:
@@ -75,7 +75,10 @@ def _build(spec: Any, parameters: Mapping[str, nn.Parameter], lr: object, glob: 
             "such as 'adam'."
         )
     if glob and (missing := [name for name, p in parameters.items() if p.requires_grad and p not in held]):
-        raise ValueError(f"{glob!r} matches {abridged(missing)}, which its optimizer does not hold.")
+        raise ValueError(
+            f"{glob!r} matches {abridged(missing)}, which its optimizer does not hold. "
+            "Build the optimizer on all of the parameters that the glob matches."
+        )
     return optimizer  # type: ignore[no-any-return]
 
 
@@ -85,7 +88,7 @@ def _is_optimizer(value: object) -> bool:
 
 
 def _first_lr(kind: type, lr: object) -> object:
-    """The rate to build an optimizer with, since some derive other numbers from it, and some have no default."""
+    """Return the `lr` to pass to the constructor. Some optimizers require one, or derive other options from it."""
     parameter = inspect.signature(kind).parameters.get("lr")
     if parameter is None or parameter.default is None:
         return None
@@ -97,6 +100,6 @@ def _first_lr(kind: type, lr: object) -> object:
 def _check_matrices(parameters: Mapping[str, nn.Parameter]) -> None:
     if others := [name for name, parameter in parameters.items() if parameter.ndim != 2]:
         raise ValueError(
-            f"Muon trains only matrices, and {abridged(others, 5)} are none. Give it the hidden layers' weights, and "
-            "the rest to another optimizer, as in {'body.*.weight': 'muon', '*': 'adamw'}."
+            f"Muon trains only matrices, but was given {abridged(others, 5)}. Give it the hidden layers' weights, "
+            "and the rest to another optimizer, as in {'body.*.weight': 'muon', '*': 'adamw'}."
         )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def clip_gradients(parameters: Iterable[Tensor], most: float) -> Tensor:
-    """As `clip_grad_norm_`, which cannot take the sparse gradient of an embedding. Returns the norm before the clip."""
+    """Clip like `clip_grad_norm_`, but also accept sparse gradients. Returns the norm before clipping."""
     gradients = {parameter: gradient for parameter in parameters if (gradient := parameter.grad) is not None}
     if gradients and all(map(_suits_dot, gradients.values())):
         return _clip_on_cpu(list(gradients.values()), most)
@@ -28,7 +28,7 @@ def _suits_dot(gradient: Tensor) -> bool:
 
 
 def _clip_on_cpu(gradients: list[Tensor], most: float) -> Tensor:
-    """Here a dot product is several times as quick as a norm, and it costs nothing to ask whether to scale at all."""
+    """On the CPU, a dot product is several times faster than a norm, and testing whether to scale costs nothing."""
     norm = math.sqrt(sum(flat.dot(flat).item() for flat in map(Tensor.flatten, gradients)))
     if not (factor := most / (norm + 1e-6)) >= 1:
         for gradient in gradients:

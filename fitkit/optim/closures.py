@@ -1,4 +1,4 @@
-"""The closure through which an optimizer can have the loss and the gradients worked out again."""
+"""The closure that an optimizer calls to recompute the loss and the gradients."""
 
 import inspect
 from collections.abc import Callable
@@ -17,13 +17,13 @@ NEEDS_CLOSURE = (
 
 
 class Closures:
-    """Steps an optimizer that takes a closure. The gradients are in place beforehand, as sharpness-aware ones need.
+    """Steps an optimizer that takes a closure. The gradients are computed first, as sharpness-aware optimizers need.
 
-    So a first call of the closure has nothing to do, unless the optimizer has moved the weights or the gradients.
+    The closure's first call therefore reuses them, unless the optimizer has changed the weights or the gradients.
 
     Attributes:
         is_required: Whether `step` cannot be called without one.
-        is_taken: Whether `step` may have a use for one. torch's own only call it for the loss.
+        is_taken: Whether to pass one. It is not passed to torch's optimizers that would only return its loss.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -36,7 +36,7 @@ class Closures:
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        # A write through `.data` shows only in the values. Those are compared until a step has had no use for that.
+        # A write through `.data` leaves the version unchanged, so values are compared until a step recomputes nothing.
         copies = [parameter.detach().clone() for parameter in parameters] if self._compares_values else []
         before, calls = _versions(parameters), list[bool]()
 
@@ -51,7 +51,7 @@ class Closures:
 
 
 def step_without_closure(optimizer: Optimizer, step: Callable[[], object]) -> None:
-    """An optimizer whose closure looks optional may still insist on it."""
+    """Call `step`, and explain the error of an optimizer that needs a closure although its signature does not."""
     try:
         step()
     except Exception as error:

@@ -40,7 +40,7 @@ class Optimizers:
 
     Attributes:
         names: The name of each parameter, under which a saved state finds it again.
-        closures: Of each optimizer.
+        closures: The `Closures` of each optimizer.
         with_modes: Those that have `train` and `eval`, as schedule-free ones do. In eval mode they put other weights
             in the module: the ones to validate and to keep.
     """
@@ -68,7 +68,7 @@ class Optimizers:
 
     @property
     def defaults(self) -> dict[str, str]:
-        """The options that they were built with, as text."""
+        """The options that the optimizers were built with, as text."""
         return {
             name if glob == ALL else f"{name} of {glob}": value
             for glob, optimizer in self.by_glob.items()
@@ -77,14 +77,14 @@ class Optimizers:
         }
 
     def note_rates(self) -> None:
-        """Some of Hugging Face's schedules take their peak from the optimizer's `defaults`."""
+        """Copy `lr` into each optimizer's `defaults`, where some Hugging Face schedules read their peak rate."""
         for optimizer in self:
             rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
             if rates and "lr" in getattr(optimizer, "defaults", ()):
                 optimizer.defaults["lr"] = max(rates)
 
     def forget_weights(self) -> None:
-        """After other weights were loaded. Another package's optimizer may hold a copy of the old ones."""
+        """Reset other packages' optimizers after loading new weights, since they may hold a copy of the old ones."""
         for optimizer in filter(is_foreign, self):
             reset_optimizer(optimizer)
 
@@ -119,7 +119,7 @@ class Optimizers:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The weights to validate and to keep are in the module meanwhile, also in the middle of an epoch."""
+        """Temporarily put a schedule-free optimizer's evaluation weights in the module."""
         was_training = self.is_training
         try:
             if was_training:
@@ -174,26 +174,26 @@ class Optimizers:
             self.scaler.load_state_dict(state["scaler"])
 
     def differences(self, training: StateDict) -> dict[str, str]:
-        """How the optimizers of a saved model differ from these, in what must be the same for them to load."""
+        """Return the differences that prevent a saved model's optimizer state from loading into these optimizers."""
         saved = training["optimizers"]["by_glob"]
         there = {_placed(name, glob) for glob, each in saved.items() for group in each["groups"] for name in group}
         here = {_placed(self.names[p], glob) for glob, optimizer in self.by_glob.items() for p in held_by(optimizer)}
         return differences(
             {
                 "optimizer": " and ".join(each["kind"] for each in saved.values()),
-                "optimized alone": sorted(there - here),
+                "unmatched parameters": sorted(there - here),
             },
-            {"optimizer": self.name, "optimized alone": sorted(here - there)},
+            {"optimizer": self.name, "unmatched parameters": sorted(here - there)},
         )
 
     def check_unchanged(self, parameters: Mapping[str, nn.Parameter]) -> None:
         held = set(held_by(*self))
         new = [name for name, p in parameters.items() if p.requires_grad and p not in self.names and p not in held]
         if new:
-            raise ValueError(f"The optimizer does not know {abridged(new)}, added since compile. Compile again.")
+            raise ValueError(f"The module has gained the parameters {abridged(new)} since compile. Compile again.")
         self.check_matched(parameters)
         if not any(parameter.requires_grad for parameter in held):
-            raise ValueError("Every parameter is frozen, so nothing can train. Call requires_grad_(True) on some.")
+            raise ValueError("Every parameter is frozen, so nothing can train. Call model.unfreeze() first.")
 
     def check_matched(self, parameters: Mapping[str, nn.Parameter]) -> None:
         """A parameter that no glob matches was frozen at `compile`, and must stay so."""

@@ -1,6 +1,7 @@
 """Where the values of each kind of setting live: in parameter groups, layers, the loss or the step."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,18 +15,20 @@ if TYPE_CHECKING:
 Values = dict[str, float]
 
 
-class Setting:
-    """Where one setting's values live. `read` gives nothing where the model has no place for it."""
+class Setting(ABC):
+    """Reads and writes the values of one setting. `refusal` explains why a model may have no place for it."""
 
     below = math.inf
     keeps_ratios = True
     refusal = ""
 
+    @abstractmethod
     def read(self, settings: "Settings") -> Values:
-        raise NotImplementedError
+        """Return the value at each place, or nothing if the setting does not apply to this model."""
 
+    @abstractmethod
     def write(self, settings: "Settings", values: Values) -> None:
-        raise NotImplementedError
+        """Set the value at each place."""
 
     def largest(self, settings: "Settings") -> float | None:
         return max(self.read(settings).values(), default=None)
@@ -62,8 +65,9 @@ class GroupOption(Setting):
                 groups.append((group if len(places) <= 1 else _part_of(group, indexes), value))
         is_lbfgs = isinstance(optimizer, torch.optim.LBFGS)
         if len(groups) > len(optimizer.param_groups) and (is_lbfgs or settings.has_scheduler):
-            reason = "of LBFGS" if is_lbfgs else "while a scheduler runs. Set it by these globs before the fit"
-            raise ValueError(f"{self.key} cannot differ within a parameter group {reason}.")
+            reason = "with LBFGS" if is_lbfgs else "while a scheduler runs"
+            advice = "Give a single number" if is_lbfgs else "Set it with the same globs before the fit"
+            raise ValueError(f"{self.key} cannot differ within a parameter group {reason}. {advice}.")
         optimizer.param_groups[:] = [group for group, _ in groups]
         for group, value in groups:
             if value is None or value == self._get(group):
@@ -136,7 +140,7 @@ class LabelSmoothing(Setting):
 
 
 def add_momentum_buffers(optimizer: Optimizer) -> None:
-    """RMSprop makes these only at its first step, and only if it has a momentum by then."""
+    """Add any missing momentum buffers. RMSprop creates them only at its first step, and only if it has momentum."""
     for group in optimizer.param_groups if isinstance(optimizer, torch.optim.RMSprop) else ():
         for parameter in filter(optimizer.state.get, group["params"] if group["momentum"] else ()):
             optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))

@@ -1,4 +1,4 @@
-"""Making an optimizer forget its steps."""
+"""Resetting an optimizer to its state before the first step."""
 
 import copy
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _WEIGHTS = object()  # stands for a copy of the parameter, such as Lookahead's slow weights
-# Most optimizers make their state at their first step. This holds that of the others, as it was when they were built.
+# Most optimizers create their state at the first step. For those that do so when built, this holds the initial state.
 _FIRST_STATES: WeakKeyDictionary[Optimizer, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
 
 
@@ -45,7 +45,7 @@ def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _keys_of_copies(states: dict[Any, dict[str, Any]]) -> set[str]:
-    """A state of zeros equals a bias of zeros too, so a copy must equal every parameter."""
+    """Return the state keys that hold a copy of the weights. All parameters must match, since zeros match by chance."""
     pairs = [(key, value, parameter) for parameter, state in states.items() for key, value in state.items()]
     differing = {key for key, value, parameter in pairs if not (isinstance(value, Tensor) and value.equal(parameter))}
     return {key for key, _, _ in pairs} - differing

@@ -52,8 +52,8 @@ class Scheduler:
         spec: As given to `compile`.
         optimizer: The one whose rate it changes.
         settings: Those of the model. A scheduler needs its optimizer's parameter groups to stay as they are.
-        updates: The length of the fit, if it is known.
-        at_end: Takes the function that removes the scheduler's traces from the optimizer.
+        updates: The number of updates in the fit, if it is known.
+        at_end: Registers a function to call when the fit ends, which undoes the scheduler's edits to the optimizer.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Scheduler:
         private.mark_stepped(self._optimizer)
 
     def identity(self) -> dict[str, object]:
-        """What a resumed fit's scheduler must share. One cycle may be stretched, to extend a fit."""
+        """Return the options that must match on a resume. `total_steps` may differ, so that a fit can be extended."""
         return {"scheduler": type(self.torch_scheduler).__name__} | {
             f"the scheduler's {key}": value
             for key, value in self.torch_scheduler.state_dict().items()
@@ -99,7 +99,7 @@ class Scheduler:
         }
 
     def details(self) -> dict[str, object]:
-        """The same for the schedulers inside it, and for the functions and lists of each."""
+        """Return what else must match: the options of nested schedulers, their functions, and the milestones."""
         found: dict[str, object] = {}
         for place, part in enumerate([self.torch_scheduler, *private.inner_schedulers(self.torch_scheduler)]):
             name = f"the scheduler's part {place}" if place else "the scheduler's"
@@ -111,7 +111,7 @@ class Scheduler:
         return found | {"the scheduler's milestones": private.milestones(self.torch_scheduler)}
 
     def step(self, place: float | None = None) -> None:
-        """One that spans the fit stays at its end, or goes to the given `place` if the fit has proved longer."""
+        """Take a step. A scheduler that spans the fit never passes its end, and moves to `place` if one is given."""
         scheduler = self.torch_scheduler
         if self.spans_fit and (place is not None or scheduler.last_epoch >= scheduler.total_steps):
             scheduler.last_epoch = (
@@ -157,7 +157,7 @@ def _spanning(spec: str | WarmupCosine, optimizer: Optimizer, updates: int | Non
 
 
 def _with_counters(saved: Any, fresh: Any) -> Any:
-    """A file holds a Counter as a plain dict."""
+    """Restore each Counter, which a file stores as a plain dict."""
     if isinstance(fresh, Counter):
         return Counter(saved)
     if isinstance(fresh, dict) and isinstance(saved, dict):

@@ -48,13 +48,13 @@ def check_value(name: str, value: Any) -> float:
 
 
 class Override:
-    """One setting, taken over for the length of a fit. Afterwards it has its earlier value again."""
+    """Controls one setting during a fit. The setting returns to its earlier value afterwards."""
 
     def __init__(self, name: str, write: Callable[[str, float], bool]) -> None:
         self._name, self._write = name, write
 
     def set(self, value: float) -> bool:
-        """Change the setting, and say whether that made a difference."""
+        """Change the setting, and return whether its value changed."""
         return self._write(self._name, check_value(self._name, value))
 
 
@@ -75,15 +75,15 @@ class Settings:
         self.recomputed: dict[str, dict[str, str]] = {}
         self._ratios: dict[str, Values] = {}
         self._before_fit: dict[str, Values] = {}
-        self._globs: dict[str, list[str]] = {}  # by which each setting was last given
+        self._globs: dict[str, list[str]] = {}  # the globs that each setting was last set with
         self._labels: dict[str, dict[str, str]] = {}
 
     def current(self) -> Values:
-        """Each setting that applies, by its largest value."""
+        """Return the largest value of each setting that applies to this model."""
         return {name: value for name, setting in TABLE.items() if (value := setting.largest(self)) is not None}
 
     def logged(self) -> Values:
-        """Those, and the value of each parameter group where they differ."""
+        """Return the current settings, plus each parameter group's value where the groups differ."""
         return self.current() | self.of_groups()
 
     def of_groups(self) -> Values:
@@ -104,7 +104,7 @@ class Settings:
         return name in self._before_fit
 
     def set(self, changes: Mapping[str, Any], is_first: bool = False) -> None:
-        """Change settings for good: all of them, or none if one is refused. `is_first` marks those of `compile`."""
+        """Change settings permanently. If one is refused, none changes. `is_first` is for the call by `compile`."""
         for name in changes.keys() & self.recomputed.keys():
             self._check_lasts(name, changes[name])
         planned = {name: self._plan(name, value, is_first) for name, value in changes.items()}
@@ -121,14 +121,14 @@ class Settings:
         self.recomputed.setdefault(name, {}).update(dict.fromkeys(places, by))
 
     def apply_exemption(self) -> None:
-        """Give exempt parameters groups of their own now, which a running scheduler would not allow."""
+        """Move the `no_decay` parameters to groups of their own now, since groups cannot split under a scheduler."""
         if self.exempt and (values := TABLE["weight_decay"].read(self)):
             for shift in (1, 0):
                 apart = {place: 0.0 if place in self.exempt else value + shift for place, value in values.items()}
                 TABLE["weight_decay"].write(self, apart)
 
     def override(self, name: str) -> "Override":
-        """Note the present values of a setting, to which `end_overrides` returns it."""
+        """Record a setting's current values, so that `end_overrides` can restore them."""
         if name == "lr":
             self._check_rate_counts(has_stepped_only=False)
         self._before_fit.setdefault(name, self._read(name))
@@ -146,7 +146,7 @@ class Settings:
         return copy.deepcopy({"values": values, **extras})
 
     def load_state_dict(self, state: StateDict, keep: Collection[str] = ()) -> None:
-        """A state from inside a fit brings its overrides along, until `end_overrides`. Those to `keep` stay as now."""
+        """Load all settings except those in `keep`. Overrides saved during a fit apply until `end_overrides`."""
 
         def merged(present: dict[str, Values], saved: dict[str, Values]) -> dict[str, Values]:
             return {n: v for n, v in saved.items() if n not in keep} | {n: v for n, v in present.items() if n in keep}
@@ -168,7 +168,7 @@ class Settings:
 
     def _set_for_now(self, name: str, value: float) -> bool:
         if name not in self._before_fit:
-            raise ValueError(f"This override's fit is over. To change {name} for good, use model.set({name}=...).")
+            raise ValueError(f"This override's fit is over. To change {name} permanently, use model.set({name}=...).")
         if TABLE[name].keeps_ratios and TABLE[name].largest(self) == value:
             return False
         before, values = self._read(name), self._plan(name, value)
@@ -201,10 +201,13 @@ class Settings:
     def _check_rate_counts(self, has_stepped_only: bool) -> None:
         for optimizer in self.optimizers:
             if isinstance(optimizer, Rprop) and (optimizer.state or not has_stepped_only):
-                raise ValueError("Rprop reads lr only at its first step, so a later change would have no effect.")
+                raise ValueError(
+                    "Rprop reads lr only at its first step, so a later change would have no effect. "
+                    "Use a fixed rate, as in compile('rprop', loss, lr=0.01), or another optimizer."
+                )
 
     def _label_groups(self, name: str, values: Values) -> dict[str, str]:
-        """For each parameter, the glob of this setting or of its optimizer, or else its group's name or number."""
+        """Label each parameter by the glob of this setting or its optimizer, or else by its group's name or number."""
         labels: dict[str, str] = {}
         for glob, optimizer in self.optimizers.by_glob.items():
             own = glob if len(self.optimizers.by_glob) > 1 else ""
@@ -227,7 +230,7 @@ class Settings:
             self._globs[name] = list(value)
         else:
             value = check_value(name, value)
-            # Ratios are remembered, so that they survive a stretch at zero.
+            # Ratios are remembered, so that they are not lost when the value is set to zero.
             if TABLE[name].keeps_ratios and 0 < (largest := max(values.values())) < math.inf:
                 self._ratios[name] = {place: each / largest for place, each in values.items()}
                 if isinstance(TABLE[name], GroupOption) and name not in self._globs:
@@ -238,7 +241,7 @@ class Settings:
         return values
 
     def _part_optimizers(self, name: str, values: Values, is_first: bool) -> None:
-        """Two optimizers' defaults are no ratio that the user chose, so each gets the whole of `compile`'s value."""
+        """Give each optimizer the full value from `compile`. The user did not choose the ratio of their defaults."""
         for optimizer in self.optimizers:
             own = {place: values[place] for p in held_by(optimizer) if (place := self.optimizers.names[p]) in values}
             largest = max(own.values(), default=0)

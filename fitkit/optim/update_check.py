@@ -1,4 +1,4 @@
-"""Making sure that a fit which ends as if it had trained has made at least one update."""
+"""Checking that a fit has made at least one update."""
 
 from fitkit._utils.types import StateDict
 from fitkit.optim.optimizers import Optimizers
@@ -6,7 +6,7 @@ from fitkit.optim.settings import Settings
 
 
 class UpdateCheck:
-    """Watches the steps until one has counted. A rate of 0 that the user asked for is no fault."""
+    """Watches the steps until one has updated the weights. A fixed `lr=0` is deliberate, so it is not an error."""
 
     def __init__(self, optimizers: Optimizers, settings: Settings, epochs: int) -> None:
         self.optimizers, self.settings, self.epochs = optimizers, settings, epochs
@@ -26,8 +26,8 @@ class UpdateCheck:
         scaler = self.optimizers.scaler
         if self._has_overflowed or (has_own_step and scaler and scaler.get_scale() < self._scale):
             raise FloatingPointError(
-                "No update was made: under precision='fp16', the gradients of every step were not finite. A fit's "
-                "first few steps only find the scale of the loss. Train for longer, or try precision='bf16'."
+                "No update was made: under precision='fp16', the gradients of every step were not finite. The first "
+                "few steps are skipped while the loss scale is adjusted. Train for longer, or try precision='bf16'."
             )
         if has_own_step and self._has_rate():
             raise ValueError(
@@ -43,9 +43,8 @@ class UpdateCheck:
         return {"has_updated": self.has_updated, "epochs": self.epochs}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.has_updated = state["has_updated"] and self.epochs <= (
-            state["epochs"] or self.epochs
-        )  # added ones count anew
+        is_extended = self.epochs > (state["epochs"] or self.epochs)  # the added epochs must make an update too
+        self.has_updated = state["has_updated"] and not is_extended
         self._scale = self.optimizers.scaler.get_scale() if self.optimizers.scaler else 1.0
 
     def _has_rate(self) -> bool:

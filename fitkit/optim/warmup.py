@@ -32,7 +32,7 @@ def warmup_cosine(share: float = 0.05) -> WarmupCosine:
 
 
 class WarmupCosineLR(LRScheduler):
-    """Neither the first update nor the last has a rate of 0, so that none is wasted."""
+    """Warms up linearly, then follows a cosine. No update is wasted on a rate of 0, not even the first or last."""
 
     def __init__(self, optimizer: Optimizer, share: float, total_steps: int) -> None:
         self.share, self.total_steps = share, total_steps

@@ -1,4 +1,4 @@
-"""What a script and a checkpoint must share for one to continue the other, and how they differ."""
+"""Comparing a script with a checkpoint, to decide whether the script may resume it."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -21,11 +21,11 @@ _NOT_OPTIONS = ("in_features", "in_channels", "num_features", "dropout")
 
 
 class Identity:
-    """The facts of a fit, under the names that a refusal shows. They are worked out only if the fit is saved.
+    """The facts that identify a fit, under the names that an error shows. They are computed only for checkpoints.
 
     Attributes:
-        required: What callbacks have asked for. A checkpoint that lacks one of these is another run's.
-        optional: The same, but compared only where the checkpoint has it.
+        required: The values that callbacks require to match. A checkpoint that lacks one belongs to another run.
+        optional: Values that are compared only if the checkpoint has them.
         scored: Further validation sets, by the prefix of their logged names. Each is compared only if one of those
             names is `monitored`.
     """
@@ -46,7 +46,7 @@ class Identity:
 
     @cached_property
     def state(self) -> StateDict:
-        """As of the start of the fit, so this must first be read before any callback changes the module or the data."""
+        """The facts at the start of the fit. Read this once before any callback changes the module or the data."""
         optional = {name: describe_code(value) if callable(value) else value for name, value in self.optional.items()}
         scored = {_scored_name(prefix): source.fingerprint() for prefix, source in self.scored.items()}
         facts = {
@@ -60,12 +60,12 @@ class Identity:
         return dict(files.storable(facts, "The run"))
 
     def differences(self, saved: StateDict) -> dict[str, str]:
-        """How each fact that differs does so."""
+        """Describe each fact that differs from the checkpoint."""
         there, here = dict(saved["identity"]), self.state["identity"]
         if self.data.has_val_rows(there["validation rows"]):
             there["validation rows"] = here["validation rows"]
         found = files.differences(there, here)
-        # Version 1 recorded no more, and did not look into subclasses and partials of losses.
+        # Version 1 recorded only these facts, and did not inspect subclasses or partials of losses.
         if saved["details"] is None:
             unknown = {"label_smoothing"} - there.keys()
             unknown |= {"loss", *self.setup.objective.loss_options()} if there["loss"] == "partial" else set()
@@ -78,7 +78,7 @@ class Identity:
         found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
         only_logged = {_scored_name(p) for p in self.scored if not any(name.startswith(p) for name in self.monitored)}
         found |= data_differences(saved["data"], {n: v for n, v in self.state["data"].items() if n not in only_logged})
-        # A model that is resumed without a new script already has what the run's callbacks made of it.
+        # A model that is resumed in the same process already has the layers frozen that its callbacks froze.
         if self.state["frozen"] not in (saved["frozen"], saved["frozen_now"]):
             changed = sorted({*saved["frozen"]} ^ {*self.state["frozen"]})
             found["what is frozen"] = f"{abridged(changed, 3)} in only one of them"
@@ -86,7 +86,7 @@ class Identity:
 
     def state_dict(self) -> StateDict:
         first, now = self.state["attributes"], files.storable(_attributes(self.setup), "The run")
-        fixed = {name: value for name, value in first.items() if now.get(name) == value}  # the others are state
+        fixed = {name: value for name, value in first.items() if now.get(name) == value}  # training changed the rest
         return self.state | {"frozen_now": _frozen(self.setup), "attributes": fixed}
 
     def _basics(self) -> dict[str, object]:

@@ -40,7 +40,7 @@ def check_model_state(path: PathLike, state: StateDict, module: nn.Module, setup
 
 
 def load_weights(state: StateDict, module: nn.Module, strict: bool = True) -> None:
-    """Some layers read a file by the version that wrote it. Version 1 kept none, so the present ones stand in."""
+    """Load the weights with torch's version of each layer. Files of version 1 have none, so use the current ones."""
     versions = state["layer_versions"] or private.layer_versions(module.state_dict())
     module.load_state_dict(private.with_layer_versions(state["weights"], versions), strict=strict)
 

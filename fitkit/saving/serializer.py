@@ -21,7 +21,7 @@ class FitSerializer:
 
     Args:
         shared: The parts whose state is the same on every process.
-        own: The parts of which each process has its own. Parts load in the order given.
+        own: The parts whose state differs between processes. Parts load in the order given.
 
     Attributes:
         differences: How the script differs from the checkpoint of a resume that is not strict.
@@ -38,13 +38,16 @@ class FitSerializer:
 
     @property
     def changed_settings(self) -> set[str]:
-        """The settings for which the script's word holds, and not the checkpoint's."""
+        """The settings that take their values from the script instead of the checkpoint."""
         words = {word for name in self.differences for word in re.findall(r"\w+", name)}
         return {name for name in TABLE if words & {name, *_CONCERNS.get(name, ()), "optimizer"}}
 
     def state_dict(self, path: PathLike | None) -> StateDict:
         if self._waiting:
-            raise ValueError("A resumed fit cannot be saved before it has loaded, which follows on_train_begin.")
+            raise ValueError(
+                "A resumed fit cannot be saved in on_train_begin, because the checkpoint loads after that hook. "
+                "Skip this save if fit_state.is_resumed is true."
+            )
         setup, schema = self.setup, self.data.schema
         state = model_state(setup.module, setup, setup.objective.heads, schema.feature_names, schema.preprocessor)
         state |= self.identity.state_dict() | {
@@ -57,9 +60,9 @@ class FitSerializer:
         return files.pack("checkpoint", state)
 
     def request(self, stored: StateDict, path: PathLike | None, strict: bool) -> None:
-        """Note a checkpoint to go on from. Only what belongs to this fit alone changes before `load`."""
+        """Choose the checkpoint to resume. The weights and optimizers do not change until `load`."""
         if self.is_resumed:
-            raise ValueError("A fit can go on from only one checkpoint. Give only one Checkpoint resume=True.")
+            raise ValueError("A fit can resume from only one checkpoint. Pass resume=True to only one Checkpoint.")
         self._name, self.is_strict = path or self._name, strict
         self._waiting, self.is_resumed = files.unpack(self._name, stored, "checkpoint"), True
         self.files.adopt(self._waiting["files"], path)
@@ -68,7 +71,7 @@ class FitSerializer:
         self.data.adopt_preprocessing(self._waiting["preprocessing"])
 
     def saved_weights(self) -> Snapshot:
-        """Those of the checkpoint, until it has loaded."""
+        """Return the checkpoint's weights and buffers. They are available only before `load`."""
         return {**self._waiting["weights"], **self._waiting["other_buffers"]}
 
     def check(self, epochs: int, is_saved: bool) -> None:
@@ -91,7 +94,7 @@ class FitSerializer:
         else:
             self.setup.load_changed(saved["training"], self.differences, self.changed_settings)
             load_weights(saved, module)
-            # The place inside an epoch may mean nothing now, so that epoch begins again.
+            # The saved position in the epoch may not fit the changed script, so that epoch starts again.
             place = ranks[0]["batches"] | {"counts": (ranks[0]["batches"]["counts"][0], 0, 0)}
             own = {"batches": place | {"pass_start": None, "is_finished": False}, "rng": ranks[0]["rng"]}
             ranks = ranks if len(ranks) == self.data.dist.size else [own] + [{}] * (self.data.dist.size - 1)
@@ -108,13 +111,13 @@ class FitSerializer:
                     part.load_state_dict(states[name])
 
     def _check_checkpoint(self, saved: StateDict, epochs: int) -> None:
-        check_model_state(self._name, saved, self.setup.module, None)  # other weights can never go on
+        check_model_state(self._name, saved, self.setup.module, None)  # shapes must always match
         self.differences = self.identity.differences(saved) | self.setup.optimizers.differences(saved["training"])
         if self.differences and self.is_strict:
             listed = abridged([f"{name}: {how}" for name, how in self.differences.items()], 5)
             raise ValueError(
                 f"{self._name} comes from a different model or run. It differs in {listed}. Give a new run a path of "
-                "its own. To go on from those weights under this script, use Checkpoint(resume=True, strict=False)."
+                "its own. To resume it with this script anyway, use Checkpoint(resume=True, strict=False)."
             )
         position = saved["fit"]["position"]
         if position["epoch"] > epochs:
