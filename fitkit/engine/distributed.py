@@ -39,7 +39,7 @@ class DataParallel:
     @contextmanager
     def syncing(self, is_last: bool) -> Iterator[None]:
         """The context of one forward and backward pass. Only the last of an update averages the gradients."""
-        trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
+        trainable = self._trainable()
         if self._may_wrap and list(map(id, trainable)) != list(map(id, self._wrapped_for)):
             self._wrapped_for = trainable  # DistributedDataParallel must be rebuilt when these change
             self._wrapped = nn.parallel.DistributedDataParallel(self._whole, find_unused_parameters=True)
@@ -52,11 +52,14 @@ class DataParallel:
 
     def add_gradient_of(self, penalty: Tensor) -> None:
         """Add a penalty's gradient after the averaging, which expects no gradient on unused weights."""
-        trainable = [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
+        trainable = self._trainable()
         gradients = torch.autograd.grad(penalty, trainable, allow_unused=True)
         for parameter, gradient in zip(trainable, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._index.parameters.values() if parameter.requires_grad]
 
 
 class _ModuleAndLoss(nn.Module):

@@ -73,9 +73,7 @@ class Identity:
         there, here = saved["details"], self.state["details"]
         if saved["python"] != PYTHON:
             there, here = ({n: re.sub(r"\[code \w+\]", "", str(v)) for n, v in side.items()} for side in (there, here))
-        found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
-        there, here = saved["attributes"], self.state["attributes"]
-        found |= files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
+        found |= _shared_differences(there, here) | _shared_differences(saved["attributes"], self.state["attributes"])
         only_logged = {_scored_name(p) for p in self.scored if not any(name.startswith(p) for name in self.monitored)}
         found |= data_differences(saved["data"], {n: v for n, v in self.state["data"].items() if n not in only_logged})
         # A model that is resumed in the same process already has the layers frozen that its callbacks froze.
@@ -130,6 +128,11 @@ class Identity:
 def data_differences(there: Mapping[str, Fingerprint], here: Mapping[str, Fingerprint]) -> dict[str, str]:
     differing = {name: differing_parts(there[name], here[name]) for name in here if name in there}
     return {f"the {name} data": f"other values in {abridged(parts, 3)}" for name, parts in differing.items() if parts}
+
+
+def _shared_differences(there: Mapping[str, object], here: Mapping[str, object]) -> dict[str, str]:
+    """Compare only the facts that both sides have."""
+    return files.differences(*({name: side[name] for name in here if name in there} for side in (there, here)))
 
 
 def _scored_name(prefix: str) -> str:
