@@ -346,6 +346,14 @@ def test_a_stopper_added_on_a_resume_counts_the_earlier_epochs(values, best, kep
     assert_same_weights(fitted, script.weights[kept], exactly=True)
 
 
+def test_a_stopper_whose_mode_is_reversed_judges_the_earlier_epochs_again():
+    script, fitted = Script([9, 8, 7, 6, 5, 6], "score"), model()
+    run(2, callbacks=[script, EarlyStopping("score", patience=3, mode="max")])
+    history = run(6, fitted, callbacks=[script, EarlyStopping("score", patience=3, mode="min")])
+    assert (history.best_epoch, history.stop_reason) == (5, "completed")
+    assert_same_weights(fitted, script.weights[5], exactly=True)
+
+
 def test_a_run_that_a_callback_stopped_stays_finished():
     def train(**options):
         fitted = model()

@@ -90,7 +90,7 @@ class EarlyStopping(Monitor):
 
     def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
-        if self.restore_best and state["best_weights"] and self._is_comparable():
+        if self.restore_best and state["best_weights"] and self._can_load(state):
             self._best_weights = state["best_weights"]
             self._kept = state.get("kept") or (self.standing.best_score, self.standing.best_epoch or 0)
         if self._is_out_of_patience() and not self.model.fit_state.differences and not self.model.fit_state.batch:

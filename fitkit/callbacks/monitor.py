@@ -78,11 +78,15 @@ class Monitor(Callback):
         return True
 
     def state_dict(self) -> StateDict:
-        return {"standing": asdict(self.standing)}
+        return {"standing": asdict(self.standing), "sign": self._sign() if self.standing.has_been_logged else None}
 
     def load_state_dict(self, state: StateDict) -> None:
-        if self._is_comparable():
+        if self._can_load(state):
             self.standing = Standing(**state["standing"])
+
+    def _can_load(self, state: StateDict) -> bool:
+        """Whether a saved state still applies. It does not if `mode` has been reversed since."""
+        return self._is_comparable() and (not state.get("sign") or state["sign"] == self._sign())
 
     def _is_comparable(self) -> bool:
         """Whether the values from before a resume still measure the same thing."""
