@@ -74,7 +74,7 @@ def test_numbers_are_exchanged_where_the_scripts_own_group_can(config, expected,
 
 
 def test_metrics_of_apples_gpu_are_added_up_on_the_cpu_in_float64():
-    objective = model(Echo(), loss="mse", metrics=["r2"])._setup.objective
+    objective = model(Echo(), loss="mse", metrics=["r2"]).train_setup.objective
     meter = Meter(objective.metrics, objective.heads, torch.device("mps"))
     pairs = [(torch.tensor([9999.5, 10_000.5] * 50), torch.tensor([9999.0, 10_001] * 50))]
     meter.update(pairs, pairs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fitkit._utils import keras_names
 from fitkit._utils.calls import CallLog
 from fitkit._utils.checks import one_of
 from fitkit.data.batch import Batch, count_rows, leaves, outline
@@ -173,6 +174,7 @@ def as_loss(given: Any) -> Loss:
 
 def _resolved(given: Any) -> Any:
     if isinstance(given, str):
+        keras_names.check_name("loss", given.lower())
         one_of("A loss given by name", given.lower(), NAMED)
         return NAMED[given.lower()][0]()
     if isinstance(given, type):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from fitkit._utils import keras_names
 from fitkit._utils.checks import one_of
 from fitkit.objectives.heads import SOLE_OUTPUT, Heads
 from fitkit.objectives.metric_functions import PerBatch
@@ -63,7 +64,8 @@ class Metrics(Mapping[str, Metric]):
 
     def _add(self, name: object, metric: object, output: str | None = None) -> None:
         if isinstance(metric, str):
-            one_of("A metric given by name", metric := metric.lower(), NAMED)
+            keras_names.check_name("metric", metric := metric.lower())
+            one_of("A metric given by name", metric, NAMED)
             self._check_kind(metric, output)
         elif not callable(metric) or isinstance(metric, type):
             raise TypeError(f"A metric must be a name, a torchmetrics object or a function; got {metric!r}.")

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from torch import nn
 from torch.optim import Optimizer, Rprop
 
-from fitkit._utils import private
+from fitkit._utils import keras_names, private
 from fitkit._utils.checks import number
 from fitkit._utils.names import matches, select
 from fitkit._utils.types import StateDict
@@ -39,6 +39,7 @@ TABLE: dict[str, Setting] = {
 
 def check_name(name: str) -> Setting:
     if name not in TABLE:
+        keras_names.check_name("setting", name)
         raise TypeError(f"{name!r} is not a setting. The settings are {', '.join(TABLE)}.")
     return TABLE[name]
 
