@@ -1,5 +1,6 @@
 """Rows, frames and loaders as people bring them, and splits of them."""
 
+import itertools
 import shutil
 
 import datasets
@@ -286,6 +287,69 @@ def test_overlapping_windows_are_not_split_at_random_unless_asked(windows):
         fit(model(), data, 0.2)
     for by in ("random", "tail"):
         assert len(split(data, 0.2, by=by)) == 2
+
+
+def shuffled(rows):
+    return [rows[place] for place in np.random.default_rng(1).permutation(len(rows))]
+
+
+RANDOM = np.random.default_rng(2)
+LONG = RANDOM.normal(size=20_000)
+RAGGED = [LONG[start : start + RANDOM.integers(5, 30)] for start in range(300)]
+HIDDEN_WINDOWS = {
+    **{name: np.array(shuffled(np.asarray(rows))) for name, rows in WINDOWS.items() if name != "standardized"},
+    "a long series": RANDOM.permutation(sliding_window_view(LONG, 8)[::4]),
+    "random starts": sliding_window_view(LONG[:2000], 32)[RANDOM.integers(1900, size=500)],
+    "mostly zeros": sliding_window_view(LONG[:1000] * (RANDOM.random(1000) < 0.1), 48),
+    "ragged": RAGGED,
+    "ragged and shuffled": shuffled([torch.tensor(np.c_[row, -row]) for row in RAGGED]),
+    "ragged and padded": pad_sequence([torch.tensor(row) for row in shuffled(RAGGED)], batch_first=True),
+    "lags beside text": pd.DataFrame(WINDOWS["flat"]).assign(shop="north"),
+}
+
+
+@pytest.mark.parametrize("windows", HIDDEN_WINDOWS.values(), ids=HIDDEN_WINDOWS)
+def test_windows_are_found_in_any_order_and_of_any_length(windows):
+    with pytest.raises(ValueError, match="overlapping windows"):
+        split((windows, np.zeros(len(windows))), 0.2)
+
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list, lambda rows: Subset(rows, range(len(rows)))])
+def test_ragged_windows_are_found_among_rows(form):
+    with pytest.raises(ValueError, match="overlapping windows"):
+        split(form([{"input": row.tolist(), "label": 0} for row in shuffled(RAGGED)]), 0.2)
+
+
+def test_the_search_for_windows_reads_a_small_share_of_a_large_dataset():
+    reads = []
+    members = {"__len__": lambda _: 250_000, "__getitem__": lambda _, row: reads.append(row) or (X[row % 40], 0)}
+    split(type("Large", (), members)(), 0.2)
+    assert 0 < len(reads) < 5000
+
+
+def squares():
+    images = np.zeros((12, 12, 16, 16))
+    for top, left in np.ndindex(12, 12):
+        images[top, left, top : top + 4, left : left + 4] = np.arange(1, 17).reshape(4, 4)
+    return RANDOM.permutation(images.reshape(-1, 16, 16))
+
+
+SENTENCES = [torch.tensor(RANDOM.zipf(1.5, RANDOM.integers(2, 20)) % 1000 + 1) for _ in range(3000)]
+NOT_WINDOWS = {
+    "sentences": SENTENCES,
+    "padded sentences": pad_sequence(SENTENCES, batch_first=True),
+    "a shape in every position": squares(),
+    "flattened shapes": squares().reshape(144, -1),
+    "every string of bits": RANDOM.permutation(list(np.ndindex(*[2] * 9))),
+    "every permutation": RANDOM.permutation(list(itertools.permutations(range(6)))),
+    "one-hot columns": np.eye(6)[RANDOM.integers(6, size=(2000, 4))].reshape(2000, -1),
+    "mostly missing": np.where(RANDOM.random((300, 400)) < 0.03, RANDOM.random((300, 400)), np.nan),
+}
+
+
+@pytest.mark.parametrize("rows", NOT_WINDOWS.values(), ids=NOT_WINDOWS)
+def test_rows_that_overlap_by_chance_are_not_taken_for_windows(rows):
+    assert len(split((rows, np.zeros(len(rows))), 0.2)[1][0]) == round(0.2 * len(rows))
 
 
 @given(rows=st.integers(2, 200), width=st.integers(1, 30), levels=st.sampled_from([2, 3, 50]), share=st.floats(0, 1))

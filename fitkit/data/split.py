@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import narwhals as nw
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -184,22 +185,33 @@ def _label_of(row: Any) -> Any:
     return row[1] if isinstance(row, tuple) and len(row) == 2 else None
 
 
-def _inputs_at(data: Any, rows: Rows) -> dict[str, NDArray[Any]]:
-    """Some rows of each input that can be made an array."""
+def _inputs_at(data: Any, rows: Rows) -> dict[str, NDArray[Any] | list[NDArray[Any]]]:
+    """Some rows of each input that has several numbers in a row."""
     if is_arrays(data):
         inputs = named_leaves(as_batch(data).x, "x").items()
         columns = {name: _rows_of(array, rows) for name, array in inputs if not is_sparse(array)}
     else:
-        with RNGState(torch.device("cpu")).kept():  # a row may be drawn through a random transform
+        with RNGState(torch.device("cpu")).seeded(0):  # the Dataset may have a random transform
             items = [data[row] for row in rows.tolist()]
         parts = [leaves(item[:-1] or item if isinstance(item, tuple) else item, lists=False) for item in items]
         columns = {f"input {place}": list(column) for place, column in enumerate(zip(*parts, strict=False), start=1)}
-    arrays = {}
-    for name, column in columns.items():
-        with suppress(ValueError, TypeError, RuntimeError):  # ragged rows, or objects such as graphs
-            if not isinstance(column, list) or isinstance(column[0], Tensor | np.ndarray | list):
-                arrays[name] = _as_numpy(column)
-    return arrays
+    return {name: found for name, column in columns.items() if (found := _numeric_rows(column)) is not None}
+
+
+def _numeric_rows(column: Any) -> NDArray[Any] | list[NDArray[Any]] | None:
+    """One array, or a list of arrays if the rows differ in shape. `None` for text, scalars and other objects."""
+    if is_frame(column) and isinstance(frame := wrapped(column), nw.DataFrame):
+        column = frame.select(nw.selectors.numeric()).to_numpy()
+    if isinstance(column, list) and not isinstance(column[0], Tensor | np.ndarray | list):
+        return None
+    with suppress(ValueError, TypeError, RuntimeError):
+        values = column if isinstance(column, list) else _as_numpy(column)
+        if not isinstance(values, list) and values.dtype.kind != "O":
+            return values if values.ndim > 1 and values.size and values.dtype.kind in "iuf" else None
+        rows = list(map(_as_numpy, values))
+        if all(row.dtype.kind in "iuf" and row.ndim == rows[0].ndim > 0 for row in rows) and any(r.size for r in rows):
+            return np.stack(rows) if len({row.shape for row in rows}) == 1 else rows
+    return None
 
 
 def _as_numpy(values: Any) -> NDArray[Any]:
