@@ -224,3 +224,15 @@ def test_a_fraction_is_short_for_split_whatever_the_seed():
     first, second = model(), model()
     by_fraction = fit(first, (X, y), 0.3, epochs=2, batch_size=4, seed=5)
     assert by_fraction.history == fit(second, *split((X, y), 0.3), epochs=2, batch_size=4, seed=5).history
+
+
+def test_a_tail_of_groups_never_trains_on_later_rows():
+    visits = np.arange(40) // 4
+    visits[[30, 33]] = visits[[33, 30]]
+    visits[-1] = 0  # the first group returns at the very end
+    train, val = split(np.arange(40), 0.2, by="tail", groups=visits)
+    assert train.tolist() == list(range(30)) and set(visits[val]) == {8, 9}
+    train, val = split(np.arange(40), 0.2, by="tail", groups=np.arange(40) // 4)
+    assert [*train, *val] == list(range(40)) and len(val) == 8
+    with pytest.raises(ValueError, match="side by side"):
+        split(np.arange(40), 0.2, by="tail", groups=np.arange(40) % 5)

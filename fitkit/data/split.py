@@ -45,7 +45,8 @@ def split(
         fraction: The share to hold out, between 0 and 1.
         by: `"tail"` holds out the last rows of a time series, and `"random"` any rows. Left out, it is random too,
             but refuses a frame indexed by time and overlapping windows.
-        groups: One label per row. The rows of a group stay on one side.
+        groups: One label per row. The rows of a group stay on one side. With `by="tail"`, the groups that begin last
+            are held out, and later rows of the other groups are in neither part.
         seed: Chooses the random rows. The global generators are not used.
 
     Example:
@@ -96,6 +97,9 @@ class Splitter:
         held_out = np.zeros(self.length, dtype=bool)
         if self.groups is not None:
             held_out = whole_groups(self.groups, self.wanted, None if self.by == "tail" else random)
+            if self.by == "tail":
+                val = np.flatnonzero(held_out)
+                return _rows_before(val, val, self.length), val
         elif self.by == "tail":
             held_out[-self.wanted :] = True
         else:
@@ -114,18 +118,26 @@ class Splitter:
                 else _last_runs(self.length, self.fraction, count)
             )
             later = [np.concatenate(held_out[: place + 1]) for place in range(count)]
-            pairs = [(np.setdiff1d(everything[: r.min()], gone), r) for gone, r in zip(later, held_out, strict=True)]
-            if any(2 * len(train) < self.length - len(gone) for (train, _), gone in zip(pairs, later, strict=True)):
-                raise ValueError(
-                    "With by='tail', each fold trains on rows from before its groups begin, but these groups run side "
-                    "by side in time. Leave groups out, or group the rows by their day or period."
-                )
-            return pairs[::-1]
+            return [(_rows_before(rows, gone, self.length), rows) for gone, rows in zip(later, held_out, strict=True)][
+                ::-1
+            ]
         if self.groups is not None:
             held_out = group_folds(self.groups, self.fraction, count, random)
         else:
             held_out = stratified_folds(classes_of(self.labels, self.length, None), self.fraction, count, random)
         return [(np.delete(everything, rows), np.sort(rows)) for rows in held_out]
+
+
+def _rows_before(val: Rows, excluded: Rows, length: int) -> Rows:
+    """The training rows for a tail: those before the first row of `val`, other than the `excluded` ones."""
+    train, available = np.setdiff1d(np.arange(val.min()), excluded), length - len(excluded)
+    if 2 * len(train) < available:
+        raise ValueError(
+            "by='tail' trains on the rows from before the held-out groups begin, but these groups run side by side in "
+            f"time, which leaves {len(train):,} of {available:,} rows. Leave out groups to validate on the future, "
+            "leave out by to validate on new groups, or group the rows by their day or period."
+        )
+    return train
 
 
 def _last_runs(length: int, share: float, count: int) -> list[Rows]:

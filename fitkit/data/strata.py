@@ -80,12 +80,10 @@ def whole_groups(groups: NDArray[Any], wanted: int, random: np.random.Generator 
 
 
 def _order_of(codes: Rows, random: np.random.Generator | None) -> Rows:
-    """The groups at random, or from the one that ends last."""
+    """The groups in random order, or without `random`, from the one that begins last to the one that begins first."""
     if random is not None:
         return random.permutation(codes.max() + 1)
-    last_row = np.zeros(codes.max() + 1, dtype=np.int64)
-    np.maximum.at(last_row, codes, np.arange(len(codes)))
-    return np.argsort(-last_row)
+    return np.argsort(-np.unique(codes, return_index=True)[1])
 
 
 def codes_of(labels: NDArray[Any]) -> Rows:
