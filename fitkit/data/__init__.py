@@ -1,1 +1,1 @@
-"""Whatever the user brings, turned into batches."""
+"""Converting, checking, splitting and batching the user's data."""

@@ -19,7 +19,7 @@ MOST_BLOCK_BATCHES = 256
 
 
 class ArraySource(Source):
-    """Passes over some rows of a Table.
+    """Reads batches from all rows of a Table, or from a subset of them.
 
     Consecutive batches are slices of one block of memory. Matrix products round differently at different
     addresses, so this gives the same bits whether a block is filled batch by batch or all at once.
@@ -27,8 +27,8 @@ class ArraySource(Source):
     Args:
         table: The arrays.
         sizes: The number of rows in each batch.
-        draw_order: Gives the order of the places for a pass, or `None` for their own order.
-        subset: The table's row at each place, unless that is the place itself.
+        draw_order: Returns a permutation of the places (the positions within the subset), or `None` for no shuffling.
+        subset: The indexes of the table's rows to read, or `None` for all.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class ArraySource(Source):
 
 
 def cut(block: list[Tensor], sizes: list[int]) -> list[Sequence[Tensor]]:
-    """The batches of each column. Autograd would refuse `x += y` on the views that `split` gives."""
+    """The batches of each column. With the safe `split`, autograd would refuse `x += y` on them."""
     return [torch.unsafe_split_with_sizes(tensor, sizes) if len(sizes) > 1 else (tensor,) for tensor in block]
 
 
@@ -129,5 +129,5 @@ def batch_sizes(rows: int, size: int, *, drop_last: bool = False, join_lone_row:
     if rest and not drop_last:
         sizes.append(sizes.pop() + 1 if rest == 1 and join_lone_row and sizes else rest)
     if not sizes:
-        raise ValueError(f"The data is empty: {rows} rows make no batch of {size}.")
+        raise ValueError(f"The data is empty: {rows} rows do not fill a batch of {size}. Use drop_last=False.")
     return sizes

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 
 class Inputs(dict[Any, Any]):
-    """A dict of inputs whose entries differ in length, with the number of rows as its source knows it."""
+    """A dict of inputs whose entries differ in length. `rows` says how many rows the batch has."""
 
     def __init__(self, entries: Mapping[Any, Any], rows: int) -> None:
         super().__init__(entries)
@@ -63,7 +63,7 @@ def leaves(tree: Any, *, lists: bool = True) -> list[Any]:
 
 
 def with_leaves(tree: Any, new_leaves: Any, *, lists: bool = True) -> Any:
-    """The structure of `tree` around other leaves."""
+    """A copy of `tree` with its leaves replaced by `new_leaves`."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), tree, lists=lists)
 
@@ -95,7 +95,7 @@ def parts_of(tree: Any, names: Collection[str] | None = None) -> dict[str, Any]:
 
 
 def outline(value: Any) -> str:
-    """A value in a few words, for an error."""
+    """A short description of a value, for an error message."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     parts = parts_of(value)

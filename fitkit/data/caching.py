@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from fitkit._utils.rng import RNGState
 from fitkit.data.batch import leaves, map_leaves
 from fitkit.data.loaders import with_dataset
-from fitkit.data.rows import Collate, collate
+from fitkit.data.rows import Collate, collate, has_own_collate
 
 SHARE_OF_MEMORY = 0.25
 ITEMS_AT_ONCE = 64
@@ -55,7 +55,10 @@ def cached(loader: Iterable[Any], room: Room) -> DataLoader[Any]:
             "this data can only be iterated. If it ends, pass list(data)."
         )
     if hasattr(loader.dataset, "set_epoch") or loader.batch_sampler is None:
-        raise ValueError("cache=True would freeze a Dataset that follows the epoch or makes its own batches. Drop it.")
+        raise ValueError(
+            "cache=True needs single items that never change, but this Dataset follows the epoch (it has set_epoch) "
+            "or makes its own batches. Leave cache out."
+        )
     try:
         with RNGState(torch.device("cpu")).seeded(0):
             is_stacking = loader.collate_fn in (default_collate, collate)
@@ -70,7 +73,7 @@ def cached(loader: Iterable[Any], room: Room) -> DataLoader[Any]:
 
 
 def stacked(loader: DataLoader[Any], room: Room, stack: Collate) -> tuple[Tensor, ...] | None:
-    """One tensor for each part of the items. `None` unless those are tuples of alike arrays that fit the room."""
+    """One tensor for each part of the items. `None` if they differ in shape or dtype, or do not fit in `room`."""
     dataset: Any = loader.dataset
     first = dataset[0]
     if type(first) not in (tuple, list) or not all(isinstance(part, Tensor | np.ndarray | Number) for part in first):
@@ -96,13 +99,13 @@ def stacked(loader: DataLoader[Any], room: Room, stack: Collate) -> tuple[Tensor
 
 
 class KeptItems(Dataset[Any]):
-    """As many of a data set's items as fit the room. The others are read each time."""
+    """Keeps as many of a data set's items as fit in `room`, and reads the others each time."""
 
     def __init__(self, loader: DataLoader[Any], room: Room) -> None:
         self.dataset: Any = loader.dataset
         self.items: list[Any] = []
-        # A collate function of the user's may pad or pop what it is given.
-        self.is_copied = not str(getattr(loader.collate_fn, "__module__", "")).startswith(("torch.", "fitkit."))
+        # The user's own collate function may modify the items that it is given.
+        self.is_copied = has_own_collate(loader)
         with closing(_chunks(loader, _as_items)) as chunks:
             for chunk in chunks:
                 if not room.take(sum(map(_bytes_of, leaves(chunk)))):
@@ -128,7 +131,7 @@ def _chunks(loader: DataLoader[Any], join: Collate) -> Generator[Any, None, None
 
 def _as_items(items: list[Any]) -> list[Any]:
     if not isinstance(items, list):
-        raise TypeError("its __getitems__ makes a whole batch")
+        raise TypeError("Its __getitems__ returns a whole batch, not a list of items.")
     return items
 
 
@@ -140,7 +143,7 @@ def stack_if_alike(items: list[Any]) -> list[Tensor]:
 
 
 def _copied(item: Any) -> Any:
-    """`deepcopy` would copy all of the array of which a tensor is one row."""
+    """Copy an item. `deepcopy` alone would copy the whole storage of a tensor that is a view."""
     return map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), item)
 
 
@@ -154,7 +157,7 @@ def _bytes_of(leaf: Any) -> int:
 
 @cache
 def _total_memory() -> int:
-    """In a container or a cluster's job, that is the smallest limit of the process's control groups."""
+    """The machine's memory in bytes, or the lowest cgroup limit in a container or a cluster job."""
     sizes = [psutil.virtual_memory().total]
     own = Path("/proc/self/cgroup")
     for line in own.read_text("utf-8").splitlines() if own.exists() else ():

@@ -13,7 +13,7 @@ from fitkit._utils import private
 from fitkit.data.frames import arrays_of, check_readable, is_frame
 
 SCAN_BYTES = 8 << 20
-SMALL_BYTES = 32 << 20  # a converted copy of this size is no burden
+SMALL_BYTES = 32 << 20  # arrays up to this size may be copied whole
 
 
 Rows: TypeAlias = Tensor | slice
@@ -21,7 +21,7 @@ ALL = slice(None)
 
 
 class Column:
-    """Rows that come out as fresh tensors of one dtype."""
+    """An array whose rows are read as new tensors of one dtype."""
 
     def __init__(self, values: Tensor | NDArray[Any], dtype: torch.dtype) -> None:
         self.values = _as_tensor_if_free(values)
@@ -52,7 +52,7 @@ class Column:
         tensor.copy_(self.take(rows, copy=False), non_blocking=tensor.is_cuda)
 
     def scan(self, rows: Tensor | None = None) -> Iterator[tuple[Rows, Tensor]]:
-        """Some rows, or all, in bounded pieces that may share the user's memory: for reading only."""
+        """Yield the rows in pieces of bounded size. Do not write to them, since they may share the user's memory."""
         for piece in pieces(len(self), self.row_bytes, rows):
             yield piece, self.take(piece, copy=False).detach()
 
@@ -72,7 +72,7 @@ class Column:
         return Column(whole, self.dtype)
 
     def check_whole_numbers(self, name: str, feature_names: list[str] | None) -> None:
-        """Refuse a column of whole numbers, which may be ids, that this dtype would round into one another."""
+        """Refuse a column of whole numbers, which may be ids, if this dtype would round them."""
         exact = Column(self.values, torch.float64)
         limit = 2 / torch.finfo(self.dtype).eps
         is_whole: Any = True
@@ -91,7 +91,7 @@ class Column:
 
     def check_finite(self, name: str, feature_names: list[str] | None, rows: Tensor | None = None) -> None:
         for span, piece in self.scan(rows) if self.dtype.is_floating_point else ():
-            # A sum is the cheapest pass that notices, and needs no memory.
+            # A sum is the cheapest way to detect NaN or infinity, and allocates nothing.
             if math.isfinite(piece.sum()) or not len(places := (~piece.isfinite()).nonzero()):
                 continue
             place, *rest = places[0].tolist()
@@ -105,7 +105,7 @@ class Column:
 
 
 class DerivedColumn(Column):
-    """Rows that are worked out from those of other columns as they are read, so that they are never all held."""
+    """A column that is computed from other columns as its rows are read, so it is never in memory all at once."""
 
     def __init__(
         self, parts: list[Column], derive: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype
@@ -161,12 +161,12 @@ def pieces(length: int, row_bytes: int, rows: Tensor | None = None) -> Iterable[
 
 
 def is_trainable(tensor: Tensor) -> bool:
-    """Whether data is itself learnt, as latent codes are. A module's stored output only still has its graph."""
+    """Whether the data is itself trained, as latent codes are. A stored output that requires grad is not."""
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and private.base_of(tensor).is_leaf)
 
 
 def numbers_of(name: str, raw: Any, order: list[int] | None = None) -> Any:
-    """`raw` as a tensor, or a NumPy or SciPy array, in its own memory if possible. `order` is a frame's columns'."""
+    """`raw` as a tensor or a NumPy or SciPy array, without a copy if possible. `order` reorders a frame's columns."""
     values: Any
     if isinstance(raw, Tensor):
         values = raw if is_trainable(raw) else raw.detach()
@@ -212,7 +212,7 @@ def _numeric(name: str, values: Any) -> Any:
 
 
 def _as_tensor_if_free(values: Any) -> Any:
-    """torch gathers rows on several threads, but cannot wrap every NumPy array."""
+    """Wrap a NumPy array as a tensor where that needs no copy, since torch gathers rows on several threads."""
     if not isinstance(values, np.ndarray):
         return values
     flags = values.flags

@@ -19,7 +19,7 @@ Count = TypeVar("Count", bound=float | Tensor)
 
 @dataclass(frozen=True)
 class DistContext:
-    """The processes that share a fit. With one process, which is the default, no method has anything to do.
+    """The processes that share a fit. With one process, which is the default, the methods do nothing.
 
     Attributes:
         rank: This process's number, from 0. Only rank 0 should print or write.
@@ -64,7 +64,7 @@ class DistContext:
         return total.item()
 
     def own_seed(self, seed: int | None, epochs_trained: int) -> int | None:
-        """Rank 0 draws what a single process would. The others need dropout of their own."""
+        """This rank's seed. Rank 0 keeps `seed`, and the others get their own so that their dropout masks differ."""
         if self.rank == 0:
             return seed
         return derive_seed(torch.initial_seed() + epochs_trained if seed is None else seed, 0, self.rank)
@@ -72,8 +72,8 @@ class DistContext:
     def share(self, rows: int, batch_number: int) -> tuple[slice, bool]:
         """This rank's rows of a batch, and whether they count.
 
-        Too few rows for two each, which BatchNorm needs, go to one rank. The others run the same rows
-        without counting them, since every rank must take part in every step.
+        BatchNorm needs two rows on each rank. If the batch is too small for that, all ranks run the whole batch,
+        since each must take part in every step, but only one of them counts it.
         """
         if rows < 2 * self.size:
             return slice(0, rows), batch_number % self.size == self.rank

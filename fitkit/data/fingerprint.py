@@ -1,4 +1,4 @@
-"""A short record of some data, by which a resumed fit and the other processes know it for the same."""
+"""Checksums of the data, with which a resumed fit or another process verifies that it has the same data."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from fitkit._utils.rng import RNGState
 from fitkit.data.batch import parts_of
 from fitkit.data.columns import SMALL_BYTES, is_trainable, pieces
 from fitkit.data.frames import is_frame, take_rows, wrapped
-from fitkit.data.rows import is_hugging_face
+from fitkit.data.rows import has_own_collate, is_hugging_face
 
 SAMPLE_ROWS = 512
 SAMPLE_BYTES = 4 << 20
@@ -29,7 +29,7 @@ Fingerprint: TypeAlias = dict[str, Any]  # the checksum of each part, by name
 
 
 def differing_parts(first: Fingerprint, second: Fingerprint) -> list[str]:
-    """A part that only one of them has, such as a cache, says nothing, unless they have no array in common."""
+    """The names of the parts that differ. A part that only one has is ignored, unless they share no array name."""
     arrays = [{name: value for name, value in each.items() if not name.startswith(_ITEMS)} for each in (first, second)]
     if all(arrays) and arrays[0].keys().isdisjoint(arrays[1]):
         return ["its arrays"] * (set(arrays[0].values()) != set(arrays[1].values()))
@@ -37,7 +37,7 @@ def differing_parts(first: Fingerprint, second: Fingerprint) -> list[str]:
 
 
 def of_array(values: Any) -> int:
-    """Of all values up to 32 MB, and of all labels. Of anything larger, of evenly spaced rows."""
+    """An array's checksum. Above 32 MB it covers evenly spaced rows only, unless the rows are as small as labels."""
     if isinstance(values, Tensor) and (is_trainable(values) or values.layout != torch.strided):
         return 0
     length = len(values) if len(values.shape) else 0
@@ -57,12 +57,12 @@ def of_array(values: Any) -> int:
 
 
 def of_loader(iterable: object) -> Fingerprint:
-    """What can be known of a loader, a data set or a list of batches without reading it all."""
+    """The checksums of a loader, a data set or a list of batches that can be taken without reading all of it."""
     return dict(_parts(iterable, ""))
 
 
 def _parts(owner: Any, name: str, depth: int = 6, in_order: bool = True) -> Iterator[tuple[str, int]]:
-    """The user's own samplers and loaders may shuffle what they hold, so that is not compared `in_order`."""
+    """Yield named checksums. `in_order` is false inside custom samplers and loaders, which may shuffle their data."""
     if isinstance(owner, Tensor | np.ndarray) or (is_frame(owner) and not is_hugging_face(owner)):
         yield name, of_array(owner) if in_order else _of_rows_in_any_order(owner)
     elif isinstance(owner, list | tuple | range):
@@ -78,7 +78,7 @@ def _parts(owner: Any, name: str, depth: int = 6, in_order: bool = True) -> Iter
         sampler = owner.sampler if owner.batch_sampler is None else owner.batch_sampler
         yield from _parts(owner.dataset, f"{inside}dataset", depth)
         yield from _parts(sampler, f"{inside}sampler", depth)
-        yield f"{_ITEMS}' collate_fn", _has_own_collate(owner)
+        yield f"{_ITEMS}' collate_fn", has_own_collate(owner)
         yield f"{_ITEMS}' shuffling", isinstance(getattr(sampler, "sampler", sampler), RandomSampler)
         yield from ((f"{_ITEMS} of {inside}dataset{part}", value) for part, value in _of_items(owner).items())
     elif isinstance(owner, ConcatDataset):
@@ -95,7 +95,7 @@ def _parts(owner: Any, name: str, depth: int = 6, in_order: bool = True) -> Iter
 
 
 def _attributes(owner: Any, name: str, depth: int, is_dataset: bool) -> Iterator[tuple[str, int]]:
-    """A data set's list counts only if it has an entry for each row. Another may be a log, or name some transforms."""
+    """The checksums of an object's attributes. A data set's list is skipped unless it has one entry per row."""
     length = len(owner) if is_dataset and hasattr(owner, "__len__") and not isinstance(owner, IterableDataset) else None
     for key, value in vars(owner).items():
         if isinstance(value, tuple) and value and all(isinstance(part, Tensor | np.ndarray) for part in value):
@@ -111,10 +111,6 @@ def _is_data(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray | dict | Dataset) or is_frame(value)
 
 
-def _has_own_collate(loader: DataLoader[Any]) -> bool:
-    return not str(getattr(loader.collate_fn, "__module__", "")).startswith(("torch.", "fitkit."))
-
-
 def _runs_users_code(loader: DataLoader[Any]) -> bool:
     """Whether the user's code makes the items. A data set that follows the epoch gives other items on a resume."""
     dataset: Any = loader.dataset
@@ -123,17 +119,17 @@ def _runs_users_code(loader: DataLoader[Any]) -> bool:
     if isinstance(dataset, IterableDataset) or hasattr(dataset, "set_epoch") or not hasattr(dataset, "__len__"):
         return False
     if is_hugging_face(dataset):
-        return getattr(dataset, "format", {}).get("type") == "custom" or _has_own_collate(loader)
-    return not (isinstance(dataset, list) or type(dataset) is TensorDataset) or _has_own_collate(loader)
+        return getattr(dataset, "format", {}).get("type") == "custom" or has_own_collate(loader)
+    return not (isinstance(dataset, list) or type(dataset) is TensorDataset) or has_own_collate(loader)
 
 
 def _of_items(loader: Any) -> dict[str, int]:
-    """Each part of a few items, read under a fixed seed. One that still differs from read to read is left out."""
+    """The checksums of a few items, read under a fixed seed. Parts that still vary between reads are left out."""
     if not _runs_users_code(loader):
         return {}
     dataset, readings = loader.dataset, []
-    collate = loader.collate_fn if _has_own_collate(loader) and loader.batch_sampler is not None else None
-    with suppress(Exception):  # its keys need not be numbers, and a fault is for the fit itself to report
+    collate = loader.collate_fn if has_own_collate(loader) and loader.batch_sampler is not None else None
+    with suppress(Exception):  # the keys may not be numbers, and the fit itself reports any other error
         for _ in range(READINGS):
             with RNGState(torch.device("cpu")).seeded(0):
                 items = [dataset[row] for row in _spaced(len(dataset), SAMPLE_ITEMS).tolist()]
@@ -171,6 +167,7 @@ def _of_list(items: Any) -> int:
 
 
 def _of_value(value: Any) -> int:
+    """The checksum of an item. Objects of an unknown type do not contribute to it."""
     if isinstance(value, Tensor | np.ndarray) or is_frame(value):
         return of_array(value)
     if isinstance(value, Mapping):

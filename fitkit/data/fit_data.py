@@ -41,11 +41,11 @@ STREAM_BATCHES = 1000  # of a stream that may never end, from which preprocessin
 
 
 class Holdout:
-    """The rows of `val=fraction`. A resumed fit takes those that it began with.
+    """The training and validation rows for `val=fraction`. A resumed fit keeps the rows that it began with.
 
     Args:
         splitter: Chooses the rows. `None` where the validation data was given.
-        are_classes: What the loss says about targets that are whole numbers.
+        are_classes: Whether the loss takes whole-number targets as classes. `None` if that is not known.
     """
 
     def __init__(self, splitter: Splitter | None, are_classes: bool | None) -> None:
@@ -90,7 +90,7 @@ class FitData:
         return {"training": self.train.fingerprint()} | ({"validation": self.val.fingerprint()} if self.val else {})
 
     def adopt_preprocessing(self, state: StateDict) -> None:
-        """Read the data as a checkpoint's weights have learnt to, whatever its own statistics are."""
+        """Switch to a checkpoint's preprocessing, since its weights were trained with those statistics."""
         if state["encoders"] or self.schema.preprocessor.encoders:
             self.schema.preprocessor.load_state_dict(state)
             for table in self.schema.encoded_tables:
@@ -117,7 +117,7 @@ def open_fit_data(
     wrap: Callable[[Source], Source],
     are_classes: bool | None = None,
 ) -> FitData:
-    """Open and check both. `batching` is that of the training data, and `wrap` is applied to each source."""
+    """Open and check `train` and `val`. `batching` is for the training data, and `wrap` is applied to each source."""
     _check_preparable(train, schema)
     has_batch_norm = any(isinstance(layer, private.BatchNorm) for layer in schema.module.modules())
     for_training = replace(batching, join_lone_row=has_batch_norm)
@@ -150,13 +150,16 @@ def open_fit_data(
 
 
 def learn_preprocessing(train: Any, rows: Tensor | None, schema: InputSchema, batching: Batching) -> None:
-    """From these `rows` of the training data, or from all. Batches take a pass of their own."""
+    """Fit the preprocessor on these `rows` of the training data, or on all. A loader is read once more for this."""
     preprocessor, was_waiting = schema.preprocessor, schema.preprocessor.is_waiting
     are_arrays = is_arrays(train) and not batching.collate_fn
     if not (are_arrays or was_waiting):
         return
     if isinstance(train, Iterator):
-        raise TypeError("preprocess reads the training data once before the fit, which would use up a generator.")
+        raise TypeError(
+            "preprocess reads the training data once before the fit, which would use up a generator. "
+            "Pass list(train) or a DataLoader."
+        )
     batches = (
         None if are_arrays else batches_of(train if rows is None else Subset(train, rows.tolist()), schema, batching)
     )
@@ -174,7 +177,7 @@ def learn_preprocessing(train: Any, rows: Tensor | None, schema: InputSchema, ba
     before = preprocessor.state_dict()
     if any(doubts := learn(Findings())):
         found = Findings()
-        with rng.seeded(0), suppress(ValueError, IndexError):  # a fault of the data is reported as it is opened
+        with rng.seeded(0), suppress(ValueError, IndexError):  # bad data is reported later, when it is opened
             x = next(raw()).x
             found = schema.probe(schema.inputs(take(Batch(x), np.arange(2)).x if are_arrays else x))
         if any({*doubted} & {*shown} for doubted, shown in zip(doubts, found, strict=True)):
@@ -219,7 +222,7 @@ def _parts(data: Any, holdout: Holdout, schema: InputSchema, batchings: tuple[Ba
 
 
 def _check_alike(train: Source, val: Source, module: nn.Module) -> None:
-    """Find now what would otherwise fail after a whole epoch. Lengths and image sizes may differ."""
+    """Refuse validation data that would fail after a whole epoch. Sequence lengths and image sizes may differ."""
     expected, found = train.row_shapes(), val.row_shapes()
     if expected is None or found is None:
         return
@@ -227,7 +230,10 @@ def _check_alike(train: Source, val: Source, module: nn.Module) -> None:
     is_dense = all(isinstance(layer, nn.Linear | private.BatchNorm | nn.LayerNorm) for layer in layers)
     for name in sorted((expected.keys() | found.keys()) - {"weight"}):
         if name not in expected or name not in found:
-            raise ValueError(f"train has the parts {list(expected)}, but val has {list(found)}.")
+            raise ValueError(
+                f"val must have the same inputs and targets as train. train has the parts {list(expected)}, but val "
+                f"has {list(found)}."
+            )
         is_flat = len(expected[name]) <= 1 and {expected[name], found[name]} != {(), (1,)}
         if is_dense and is_flat and expected[name] != found[name] and name.startswith("x"):
             hint = " If the second holds the targets, write fit((X, y))." * (list(found) == ["x"])

@@ -53,7 +53,7 @@ class Batching:
     join_lone_row: bool = False
     dist: DistContext = SINGLE_PROCESS
     collate_fn: Collate | None = None
-    needs_all_rows: bool = False  # even of a loader that would drop its last few
+    needs_all_rows: bool = False  # overrides a loader's drop_last
     cache: Room | None = None  # for the items of a Dataset, if they are to be read only once
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ def is_frame(value: object) -> bool:
 
 
 def check_readable(value: object) -> None:
-    """Refuse a table that is no frame, whose columns could not be matched by name."""
+    """Refuse a lazy frame, and any table whose columns narwhals cannot match by name."""
     if _kind_of(value).wrapper is nw.LazyFrame:
         raise TypeError(f"The data is a {type(value).__name__}, which has no rows yet. Collect it first.")
     if hasattr(type(value), "columns"):
@@ -65,16 +65,16 @@ def take_rows(native: Any, rows: NDArray[np.int64]) -> Any:
 
 
 def arrays_of(name: str, native: Any, order: list[int] | None) -> list[tuple[str, NDArray[Any]]]:
-    """The values of a frame or series, with the words by which an error names them.
+    """The values of a frame or series, each with its name for error messages.
 
     A frame of one numeric dtype is one array, which shares its memory where the library allows. Any other is an
-    array for each column. `order` gives the places of the columns, unless they stand as they should.
+    array for each column. `order` reorders the columns, unless it is `None`.
     """
     frame, names = wrapped(native), column_names(native)
     if isinstance(frame, nw.Series):
         return [(f"Column {frame.name!r} of {name}" if frame.name else name, _values(frame))]
     if not names:
-        raise ValueError(f"{name} has no columns.")
+        raise ValueError(f"{name} must have at least one column, but this frame has no columns.")
     frame = frame if order is None else frame.select(nw.nth(order))
     dtype, *others = set(frame.schema.dtypes())
     if not others and dtype.is_numeric() and (whole := frame.to_numpy()).dtype.kind in "iuf":
@@ -84,7 +84,7 @@ def arrays_of(name: str, native: Any, order: list[int] | None) -> list[tuple[str
 
 
 def order_of(name: str, present: list[str], known: list[str]) -> list[int] | None:
-    """The places of the columns that the model first saw. `None` if they stand in that order."""
+    """The position in `present` of each of the `known` columns, or `None` if the order is the same."""
     if present == known:
         return None
     if sorted(present) != sorted(known) or len(set(known)) < len(known):

@@ -57,7 +57,7 @@ class LoaderSource(Source):
             )
         if self.steps == 0:
             raise ValueError("The data is empty: it has no batches.")
-        # `prepare` may draw random numbers or keep a state, so it sees a batch only when that is due.
+        # `prepare` may draw random numbers or keep state, so it must not be called on a batch ahead of time.
         is_at_hand = isinstance(iterable, list) and schema.prepare is None
         self._row_entry = _varying_entry(iterable) if is_at_hand else None
         self._listed_rows = sum(map(self._check, iterable)) if is_at_hand else None
@@ -179,7 +179,7 @@ class LoaderSource(Source):
             yield self.own_share(raw, number)
 
     def _check(self, raw: object) -> int:
-        """A list is at hand, so its faults can be found before the first update."""
+        """Check one batch of a list before the first update, and return its number of rows."""
         batch = self.schema.batch(raw, copy=False)
         self.schema.ignored_rows(batch)
         self.schema.check_batch(batch)
@@ -239,7 +239,10 @@ def with_all_rows(loader: DataLoader[Any]) -> DataLoader[Any]:
 def with_dataset(loader: DataLoader[Any], dataset: Any, needs_workers: bool) -> DataLoader[Any]:
     """A loader that takes the same rows from another data set."""
     if not _reads_as_torch(loader):
-        raise ValueError(f"cache=True cannot look into a {type(loader).__name__}. Pass its Dataset, or a DataLoader.")
+        raise ValueError(
+            f"cache=True needs a plain DataLoader, but a {type(loader).__name__} has its own way of reading. "
+            "Pass its Dataset instead, or leave cache out."
+        )
     names = _LOADER_OPTIONS if needs_workers else ("collate_fn", "pin_memory", "generator")
     options = {name: getattr(loader, name) for name in names}
     batches = loader.batch_sampler
@@ -255,7 +258,7 @@ def _reads_as_torch(loader: DataLoader[Any]) -> bool:
 
 
 def _varying_entry(batches: Iterable[Any]) -> object:
-    """The key of the entry that is shorter in a smaller batch, where the batches are dicts and only one kind varies."""
+    """The key of a dict entry whose length varies between batches, if all such entries vary in the same way."""
     lengths = [entry_lengths(batch) for batch in batches if isinstance(batch, Mapping)]
     by_course = {tuple(each.get(key) for each in lengths): key for key in (lengths[0] if lengths else ())}
     varying = [key for course, key in by_course.items() if len(set(course)) > 1]

@@ -1,4 +1,4 @@
-"""The argument of `predict`, and the outputs of its batches as one result."""
+"""Reading the argument of `predict`, and joining the outputs of its batches."""
 
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -90,7 +90,7 @@ def _has_several_lengths(batch: Batch) -> bool:
 
 
 def joined(outputs: list[Any]) -> list[Any]:
-    """Each run of outputs that have one shape, as one output."""
+    """Concatenate consecutive outputs whose rows have the same shape."""
     if len(outputs) == 1:
         return [map_tensors(Tensor.clone, outputs[0])]  # it may be a view of a parameter
     runs = (list(run) for _, run in groupby(outputs, lambda output: [part.shape[1:] for part in leaves(output)]))

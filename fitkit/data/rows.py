@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fitkit.data.batch import Batch
 from fitkit.data.schema import is_nested_numbers
@@ -33,6 +33,11 @@ def holds_rows(data: object) -> bool:
     return isinstance(data, Dataset) or is_indexable or is_hugging_face(data)
 
 
+def has_own_collate(loader: DataLoader[Any]) -> bool:
+    """Whether the loader's `collate_fn` is the user's, rather than torch's or fitkit's."""
+    return not str(getattr(loader.collate_fn, "__module__", "")).startswith(("torch.", "fitkit."))
+
+
 def collate(rows: list[Any]) -> Any:
     """torch's `default_collate`, for rows that may be a Batch, or dicts that hold lists of numbers."""
     first = rows[0]
@@ -40,7 +45,7 @@ def collate(rows: list[Any]) -> Any:
         parts = zip(*rows, strict=True)
         return Batch(*(None if part[0] is None else collate(list(part)) for part in parts))
     if isinstance(first, Mapping):
-        if stray := next((row for row in rows if row.keys() != first.keys()), None):
+        if (stray := next((row for row in rows if row.keys() != first.keys()), None)) is not None:
             raise ValueError(f"All rows must have the same keys, but one has {list(first)} and one {list(stray)}.")
         return {key: _column(key, [row[key] for row in rows]) for key in first}
     try:
@@ -71,7 +76,7 @@ class CollateRecords:
 
 
 def _column(key: object, values: list[Any]) -> Any:
-    """`default_collate` would make a list of numbers into one tensor for each of its places."""
+    """Stack one key of dict rows. `default_collate` would turn lists of numbers into one tensor per position."""
     if any(value is None for value in values):
         raise ValueError(f"The column {key!r} has a missing value. Fill it in, or drop the row or the column.")
     first = values[0]
@@ -102,7 +107,7 @@ def _is_row(item: object) -> bool:
 
 
 def _is_record(item: Mapping[Any, Any]) -> bool:
-    """A dict is a batch where its arrays can be those of one. What follows shows that they cannot."""
+    """Whether a dict is a single row. It is taken for a batch unless the shapes of its entries rule that out."""
     axes = {key: _axes(value) for key, value in item.items()}
     if axes.get("labels", axes.get("label", axes.get("y"))) == 0 or axes.get("input_ids") == 1:
         return True

@@ -49,7 +49,7 @@ class InputSchema:
         self.target_dtype = torch.promote_types(self.dtype, torch.float32)  # bfloat16 cannot tell 2019 from 2016
         self._fitted_names = dict(self.feature_names)
         self.keeps_integers = has_embedding(self.module)
-        self.encoded_tables: WeakSet[Any] = WeakSet()  # which must be opened again if the preprocessor changes
+        self.encoded_tables: WeakSet[Any] = WeakSet()  # these are reopened if the preprocessor changes
 
     def with_named_targets(self, data: Batch) -> Batch:
         """A frame of targets whose columns are named after the outputs serves as a dict."""
@@ -80,7 +80,7 @@ class InputSchema:
         return Batch(_as_tuple_if_collated(x, y), y, weight)
 
     def batch(self, raw: Any, *, copy: bool) -> Batch:
-        """The same, converted."""
+        """One batch of a loader or a list, converted to the module's dtypes."""
         x, y, weight = self.raw_batch(raw)
         batch = Batch(self._part("x", x, copy), self._part("y", y, copy), self._part("weight", weight, copy))
         if batch.weight is not None and batch.weight.shape[1:] == (1,):
@@ -173,7 +173,7 @@ class InputSchema:
             column.check_whole_numbers(name, feature_names)
 
     def _known_names(self, name: str, feature_names: list[str]) -> list[str]:
-        """Inputs may come as a dict now, having come as a tuple before."""
+        """The column names that this input was fitted with, even if it came in a tuple then and in a dict now."""
         earlier = [known for other, known in self._fitted_names.items() if other[0] == name[0]]
         alike = [known for known in earlier if sorted(known) == sorted(feature_names)]
         return self.feature_names.setdefault(name, [*alike, *earlier, feature_names][0])

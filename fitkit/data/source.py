@@ -1,4 +1,4 @@
-"""What every form of data becomes."""
+"""The interface through which every form of data is read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -45,11 +45,11 @@ class Source(ABC):
 
     @property
     def rows_read(self) -> int | None:
-        """The rows that the latest whole pass gave, where only reading shows that."""
+        """The number of rows in the latest complete pass over a stream. `None` for other data."""
         return None
 
     def fingerprint(self) -> dict[str, Any]:
-        """Checksums of its parts by name, as far as those can be had without reading it all."""
+        """Checksums of its parts by name, as far as they can be taken without reading all of it."""
         return {}
 
     def pass_hooks(self, name: str) -> list[Callable[..., object]]:
@@ -72,7 +72,7 @@ class Source(ABC):
         return None
 
     def sample(self, most_bytes: int, with_inputs: bool = True) -> Batch | None:
-        """Evenly spaced rows, where those can be had without running the user's code."""
+        """Evenly spaced rows, if they can be read without running the user's code."""
         return None
 
     def batches(self, limit: int | None = None) -> Iterator[Batch]:

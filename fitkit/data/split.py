@@ -29,7 +29,7 @@ from fitkit.data.strata import Rows, classes_of, group_folds, stratified, strati
 Splittable = TypeVar("Splittable", bound=Data)
 By: TypeAlias = Literal["random", "tail"]
 Groups: TypeAlias = ArrayLike | Sequence[object] | None
-# The sizes of the splits made so far in which format version 1 held out other rows, so that its runs cannot go on.
+# The sizes of this process's splits for which fitkit 0.1.0 chose other rows. Its checkpoints cannot resume on them.
 CHANGED_SINCE_VERSION_1: set[tuple[int, int]] = set()
 
 
@@ -92,7 +92,7 @@ class Splitter:
             check_no_overlap(self.length, partial(_inputs_at, self.data))
 
     def rows(self, are_classes: bool | None = None) -> tuple[Rows, Rows]:
-        """The rows to train on and to hold out. A loss may know whether whole numbers `are_classes`."""
+        """The rows to train on and to hold out. `are_classes` says whether whole-number targets are labels."""
         random = np.random.default_rng(self.seed)
         held_out = np.zeros(self.length, dtype=bool)
         if self.groups is not None:
@@ -107,10 +107,10 @@ class Splitter:
         return np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
     def folds(self, count: int) -> list[tuple[Rows, Rows]]:
-        """The rows to train on and to hold out, for disjoint folds. By the tail, each trains on earlier rows alone."""
+        """The training and held-out rows of disjoint folds. With `by="tail"`, each trains on earlier rows only."""
         random, everything = np.random.default_rng(self.seed), np.arange(self.length)
         if self.length < count + (self.by == "tail"):
-            raise ValueError(f"{self.length} rows are too few for {count} folds.")
+            raise ValueError(f"{self.length} rows are too few for {count} folds. Use fewer folds.")
         if self.by == "tail":
             held_out = (
                 group_folds(self.groups, self.fraction, count, None)
@@ -156,7 +156,7 @@ def take(data: Any, rows: Rows) -> Any:
 
 
 def can_split(data: Any) -> bool:
-    """Whether single rows can be taken from it, as they cannot from a loader or a list of batches."""
+    """Whether single rows can be taken from `data`. They cannot be from a loader or a list of batches."""
     return is_arrays(data) or (
         holds_rows(data) and not isinstance(data, IterableDataset) and length_of(data) is not None
     )
@@ -172,7 +172,7 @@ def _check_splittable(data: Any) -> None:
 
 
 def _labels_of(data: Any) -> NDArray[Any] | None:
-    """The targets, where they are one array that can be had without reading the inputs."""
+    """The targets, if they are one array that is available without reading the inputs."""
     if type(data) is Subset:
         labels = _labels_of(data.dataset)
         return None if labels is None else labels[np.asarray(data.indices, dtype=np.int64)]

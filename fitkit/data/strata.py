@@ -1,4 +1,4 @@
-"""Choosing the rows to hold out: at random with each class in its share, or in whole groups."""
+"""Choosing the rows to hold out, stratified by class or in whole groups."""
 
 import math
 from itertools import pairwise
@@ -14,8 +14,8 @@ FEW_CLASSES = 20
 def classes_of(labels: NDArray[Any] | None, rows: int, are_classes: bool | None) -> Rows:
     """Each row's class, or one class for all where the targets are not class labels.
 
-    A class of one row is never held out. So whole numbers that occur once must show that they are labels, unless the
-    loss says whether they `are_classes`.
+    A class of one row is never held out, which would bias the sample if the targets were amounts such as prices. So
+    if some whole number occurs only once, `are_classes` decides. If that is `None`, they must look like labels.
     """
     one_class = np.zeros(rows, dtype=np.int64)
     if labels is None:
@@ -56,12 +56,15 @@ def stratified_folds(classes: Rows, share: float, count: int, random: np.random.
 
 
 def group_folds(groups: NDArray[Any], share: float, count: int, random: np.random.Generator | None) -> list[Rows]:
-    """Disjoint folds of whole groups, each as near to `share` of the rows as can be. Without `random`, the last."""
+    """Disjoint folds of whole groups, each with about `share` of the rows. Without `random`, the latest come first."""
     codes = codes_of(groups)
     sizes, order = np.bincount(codes), _order_of(codes, random)
     spare = random is None or count * share < 1 - 1e-9  # whether some group must stay out of all folds
     if len(sizes) < count + spare or len(codes) != len(groups):
-        raise ValueError(f"{count} folds need one label per row and {count + spare} different ones, got {len(sizes)}.")
+        raise ValueError(
+            f"For {count} folds, groups must give one label per row and {count + spare} different ones, got "
+            f"{len(sizes)}. Use fewer folds."
+        )
     ends, cuts = np.cumsum(sizes[order]), [0]
     for place in range(1, count + 1):
         nearest = int(np.abs(ends - place * share * len(codes)).argmin()) + 1
@@ -73,7 +76,10 @@ def whole_groups(groups: NDArray[Any], wanted: int, random: np.random.Generator 
     codes = codes_of(groups)
     sizes = np.bincount(codes)
     if len(sizes) < 2 or len(codes) != len(groups):
-        raise ValueError("groups must give one label per row, and at least two different ones.")
+        raise ValueError(
+            f"groups must give one label per row, and at least two different ones; got {len(codes)} labels for "
+            f"{len(groups)} rows, with {len(sizes)} different."
+        )
     order = _order_of(codes, random)
     taken = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
     return np.isin(codes, order[:taken])

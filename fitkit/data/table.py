@@ -13,7 +13,7 @@ from fitkit.data.schema import InputSchema
 
 
 class Table:
-    """The arrays of one data set. Tensors and NumPy arrays are read where they lie, so edits to them show.
+    """The arrays of one data set. Tensors and NumPy arrays are not copied, so in-place edits take effect.
 
     Args:
         data: The arrays.
@@ -43,7 +43,7 @@ class Table:
         flags = [self.ignored_rows(piece) for piece in pieces(self.rows, scored_bytes, rows)] if scored_bytes else []
         self.has_ignored_rows = any(each is not None and each.any() for each in flags)
         if weight is not None and not any(piece.any() for _, piece in weight.scan(rows)):
-            raise ValueError("Every row weight is zero, so there is no loss to take. Give some rows a weight.")
+            raise ValueError("Every row weight is zero, so the loss is undefined. Give some rows a positive weight.")
 
     @cached_property
     def checksums(self) -> dict[str, object]:
@@ -60,7 +60,7 @@ class Table:
         return batch
 
     def empty(self, rows: int) -> list[Tensor]:
-        """Room on the device for some rows of each column."""
+        """An uninitialized tensor on the device for some rows of each column."""
         return [torch.empty(rows, *each.shape[1:], dtype=each.dtype, device=self.device) for each in self.columns]
 
     def ignored_rows(self, rows: Rows) -> Tensor | None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from fitkit.data.frames import column_names, is_frame, wrapped
 
 CHUNK_ROWS = 1 << 16
-NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?")  # how files write a gap in a column of numbers
+NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "?")  # how files spell a missing number
 _DATE = re.compile(
     r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?[- ][A-Za-z]{3}[- ]\d\d(\d\d)?)([ T].*)?"
     r"|(19|20)\d\d-(0[1-9]|1[0-2])|\d\d?:\d\d(:\d\d)?"
@@ -38,7 +38,7 @@ class Field:
 
     @cached_property
     def kind(self) -> Literal["number", "category", "text", "date"]:
-        """A "category" is so by its dtype. Booleans are "text"."""
+        """The kind of values. Only a categorical dtype gives "category". Booleans count as "text"."""
         if self._is_numeric():
             return "number"
         if isinstance(self.values, nw.Series) and self.values.dtype in (nw.Categorical, nw.Enum):
@@ -55,7 +55,7 @@ class Field:
         return not self._is_numeric() and any(isinstance(value, str) for value in self._factorized[1])
 
     def numbers(self) -> NDArray[np.float64]:
-        """With NaN for each gap. A date is its seconds since 1970."""
+        """The values as floats, with NaN for missing ones. A date becomes its seconds since 1970."""
         if self._is_numeric():
             values = self.values.cast(nw.Float64).to_numpy() if isinstance(self.values, nw.Series) else self.values
             return np.asarray(values, dtype=np.float64)
@@ -63,7 +63,7 @@ class Field:
         return np.array([self._number_of(value) for value in distinct], dtype=np.float64)[codes]
 
     def categories(self) -> tuple[NDArray[np.int32], list[str | None]]:
-        """The place of each row's value in a list of the values as text, where `None` is a gap."""
+        """A code for each row, and the distinct values as text that the codes index. `None` means missing."""
         codes, distinct = self._factorized
         keys = list(map(_key_of, distinct))
         places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
@@ -130,7 +130,7 @@ def names_of(raw: Any) -> list[str] | None:
 
 
 def fields_of(name: str, raw: Any, names: list[str] | None = None) -> dict[str, Field]:
-    """Each column by name. Those that have none of their own get `names`, or else their places."""
+    """Each column by name. Unnamed columns are called by `names`, or else by their positions."""
     own = names_of(raw)
     columns: list[Any]
     if is_records(raw):
@@ -161,7 +161,7 @@ def _is_date(value: Any) -> bool:
 
 
 def _key_of(value: Any) -> str | None:
-    """A value as text, or `None` for a gap. A gap turns a column of 7s into 7.0s, so those have one key."""
+    """A value as text, or `None` if it is missing. 7 and 7.0 share a key, since a NaN turns integers into floats."""
     if isinstance(value, str):
         return str(value) if value.strip() else None
     if value is None or type(value).__name__ == "NAType" or value != value:

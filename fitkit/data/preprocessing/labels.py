@@ -32,7 +32,7 @@ class LabelEncoder:
     classes: list[str] = field(default_factory=list)
 
     def observe(self, name: str, raw: Any, rows: Tensor | None) -> None:
-        """Which classes there are is no statistic, so the validation rows count too."""
+        """Collect the classes from all rows. Including the validation rows leaks nothing but the names of classes."""
         self.classes = sorted({*self.classes, *filter(None, _field(name, raw).categories()[1])})
 
     def encode(self, name: str, raw: Any, dtype: torch.dtype) -> Column | None:

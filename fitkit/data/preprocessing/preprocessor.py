@@ -1,4 +1,4 @@
-"""All that a model has learnt about turning its data into numbers."""
+"""The encoders that a model learns in its first fit to turn its data into numbers."""
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -41,11 +41,11 @@ class TargetUse(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """What a trial call has shown.
+    """What a trial call of the module has shown.
 
     Attributes:
-        features: The inputs that go as they are into a layer with weights, and look nothing up.
-        limited: The outputs that cannot reach every number, as those of a sigmoid cannot.
+        features: The inputs that go unchanged into a layer with weights, and are not used as indexes.
+        limited: The outputs whose range is limited, for example by a sigmoid.
     """
 
     features: Collection[str] = ()
@@ -53,13 +53,13 @@ class Findings(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What all folds of some data must agree on, since one alone may lack a class, or misjudge a column."""
+    """The classes and column roles that all folds share, since a single fold may lack a class or misjudge a column."""
 
     classes: dict[str, list[str]]
     roles: dict[str, dict[str, Role]]
 
 
-# From the targets with each array's name in its place, to the use of each name.
+# Takes the targets with each array replaced by its name, and returns how the losses use each name.
 TargetUses: TypeAlias = Callable[[Any], Mapping[str, TargetUse]]
 
 
@@ -89,7 +89,7 @@ class Preprocessor:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether the inputs are to be preprocessed, but no fit has shown how."""
+        """Whether preprocessing is on but has not been fitted yet."""
         return self.is_on and not any(name[0] == "x" for name in self.encoders)
 
     @property
@@ -167,7 +167,7 @@ class Preprocessor:
         return {name: found for name, found in names.items() if found}
 
     def classes(self) -> dict[str, list[str]]:
-        """Of each output that has text labels."""
+        """The classes of each output that has text labels."""
         return {name: list(each.classes) for name, each in self.of_outputs.items() if isinstance(each, LabelEncoder)}
 
     def set_classes(self, classes: Iterable[str] | Mapping[str, Iterable[str]]) -> None:
@@ -178,7 +178,7 @@ class Preprocessor:
                 or not all(isinstance(each, str) for each in listed)
                 or len({*listed}) < max(2, len(listed))
             ):
-                raise ValueError(f"classes must be two or more different texts, got {labels!r:.80}.")
+                raise ValueError(f"classes must be two or more different strings, got {labels!r:.80}.")
             name = f"y[{output if str(output).isdigit() else repr(output)}]" if output != "" else "y"
             self.encoders[name] = self.of_outputs[str(output)] = LabelEncoder(list(map(str, listed)))
 
@@ -249,7 +249,7 @@ class Preprocessor:
     def check_declared(self) -> None:
         columns = [key for each in self.encoders.values() if isinstance(each, TableEncoder) for key in each.columns]
         if unknown := [name for name in self.declared or () if name not in columns]:
-            found = f"the columns are {abridged(columns)}" if columns else "x is no table"
+            found = f"the columns are {abridged(columns)}" if columns else "x is not a table"
             raise ValueError(f"preprocess names the column {unknown[0]!r}, but {found}.")
 
 
@@ -266,7 +266,7 @@ def _are_integers(table: Any) -> bool:
 
 
 def _is_whole(values: Any) -> bool:
-    """By its dtype. Images of bytes do not count."""
+    """Whether the dtype is an integer or boolean one. Images of bytes do not count."""
     dtype = str(values.dtype).removeprefix("torch.")
     return dtype.startswith(("int", "uint", "bool")) and not (dtype == "uint8" and values.ndim > 2)
 

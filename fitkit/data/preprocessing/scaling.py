@@ -13,7 +13,7 @@ from fitkit.data.frames import column_names, order_of
 
 
 def scale_of(mean: Any, spread: Any, of_constant: float) -> Any:
-    """The spread, unless that is only rounding. Nothing is learnt about a constant input, so infinity keeps it at 0."""
+    """The standard deviation, or `of_constant` for a constant column. Infinity keeps such an input at 0."""
     return np.where(spread > 1e-14 * np.abs(mean), spread, of_constant)
 
 
@@ -25,11 +25,11 @@ def filled(values: Tensor, flagged: list[int]) -> Tensor:
 
 @dataclass
 class Scaler:
-    """Gathers a mean and a spread, piece by piece, and standardizes by them.
+    """Accumulates a mean and a standard deviation, piece by piece, and standardizes with them.
 
     Attributes:
         axis: Each place along this axis has its own statistics. With `None`, all values share theirs.
-        is_target: Targets keep their gaps and their `ignore_index`, so that those are seen as such.
+        is_target: In targets, missing values and the `ignore_index` are left unchanged.
         moments: The count, the mean and the sum of squared deviations.
         gaps: The number of missing values.
     """
@@ -74,7 +74,7 @@ class Scaler:
         return DerivedColumn([column], self._encoded, (*shape[:-1], shape[-1] + len(self._flagged())), dtype)
 
     def restore(self, values: Tensor, are_targets: bool = False) -> Tensor:
-        """Outputs or targets in the user's units, in float64, since those may be large numbers that lie close."""
+        """Outputs or targets in the user's units, in float64, which keeps large, close values apart."""
         mean, scale = self._statistics(wide := values.double())
         return self._keeping_ignored(wide, wide * scale + mean) if are_targets else wide * scale + mean
 
@@ -106,7 +106,7 @@ class Scaler:
         return column_of(values, torch.float32 if is_narrow else torch.float64)
 
     def _add(self, piece: Tensor) -> None:
-        """Chan's formula, which stays exact where the mean is large."""
+        """Update the moments by Chan's formula, which stays accurate when the mean is large."""
         piece = piece.reshape(-1, 1) if self.axis is None else piece.movedim(self.axis, -1).flatten(0, -2)
         if self.ignore_index is not None:
             piece = piece.masked_fill(piece == self.ignore_index, torch.nan)

@@ -29,9 +29,9 @@ class TableEncoder:
     Attributes:
         columns: The names of all columns, in their first order, the dropped ones included.
         numbers: The mean and the scale of each column of numbers.
-        flagged: Those of them that had gaps.
+        flagged: The columns of numbers that had missing values.
         categories: The values that have a feature each, where `None` is a gap. All others share one more.
-        shares: Of the training rows that have each of those values, for a column that had no others.
+        shares: For each column without rare values, the fraction of the training rows that has each value.
     """
 
     declared: Mapping[str, Role]
@@ -78,7 +78,7 @@ class TableEncoder:
                 if len(kept) == np.count_nonzero(counts):
                     self.shares[key] = [float(counts[keys.index(value)] / counts.sum()) for value in kept]
         if not (self.numbers or self.categories):
-            raise ValueError(f"{name} has no columns to train on.")
+            raise ValueError(f"{name} has no columns to train on. Keep at least one that is not 'drop'.")
 
     def encode(self, name: str, raw: Any, dtype: torch.dtype) -> Column:
         """Categories are kept as codes, and become one-hot only as rows are read."""
@@ -101,11 +101,11 @@ class TableEncoder:
         return DerivedColumn(parts, partial(_expanded, flagged, width, spread), (rows, width), dtype)
 
     def _fields(self, name: str, raw: Any) -> dict[str, Field]:
-        """Further columns, such as an id or the target, do no harm."""
+        """The columns of `raw`, checked for missing ones. Extra columns, such as an id or the target, are allowed."""
         fields = fields_of(name, raw, self.columns)
         missing = [key for key in (*self.numbers, *self.categories) if key not in fields]
         unexpected = [key for key in fields if key not in self.columns]
-        if missing and (unexpected or not is_records(raw)):  # a record may leave out a gap, but may be misspelt too
+        if missing and (unexpected or not is_records(raw)):  # a dict may omit a value, but not misspell a key
             raise ValueError(
                 f"{name} must have the columns that the model was fitted on. Missing: {abridged(missing)}. "
                 f"Unexpected: {abridged(unexpected) or 'none'}. Give None for a value that is not known."
@@ -118,20 +118,20 @@ def _finite(column: Field) -> NDArray[np.float64]:
     if len(rows := np.flatnonzero(np.isinf(values))):
         raise ValueError(
             f"{column.title} must be finite, but has {values[rows[0]]} at row {rows[0]} (counting from 0). "
-            "Replace such values, or make them gaps."
+            "Replace such values with a number, or with NaN to mark them as missing."
         )
     return values
 
 
 def _commonest(keys: list[str | None], counts: NDArray[np.intp]) -> list[str | None]:
-    """In an order that does not depend on that of the rows."""
+    """The categories that get a feature each, in an order that does not depend on the order of the rows."""
     ranked = sorted(zip((-counts).tolist(), keys, strict=True), key=lambda pair: (pair[0], pair[1] or ""))
     kept = [key for negative, key in ranked[:MOST_CATEGORIES] if -negative >= FEWEST_ROWS]
     return sorted(kept, key=lambda key: (key is None, key))
 
 
 def _places_among(values: list[str | None], keys: list[str | None]) -> list[int]:
-    """A file that is read again may give 1 for True, or 2134 for "02134". Any other key is placed after the values."""
+    """Each key's position in `values`, or `len(values)` if it is new. 1 also matches True, and 2134 "02134"."""
     exact, loose = {value: place for place, value in enumerate(values)}, list(map(_loosely, values))
     counts = Counter(loose)
     alike = {value: place for place, value in enumerate(loose) if counts[value] == 1}
@@ -146,7 +146,7 @@ def _loosely(key: str | None) -> str | None:
 
 
 def _expanded(flagged: list[int], width: int, spread: dict[int, Tensor], numbers: Tensor, hot: Tensor) -> Tensor:
-    """A feature that was never on has learnt nothing. In its place, a new value gets the mix that is in `spread`."""
+    """Build the features. Where "rare or new" was never trained, a new value gets the shares in `spread` instead."""
     features = filled(numbers, flagged)
     if features.shape[1] == width:
         return features
