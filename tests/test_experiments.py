@@ -328,8 +328,10 @@ def test_only_the_best_models_are_kept():
 
 
 def test_data_that_cannot_be_split_says_what_the_stopper_saw():
-    train, val = (batches(*noise(seed=seed), size=20) for seed in (0, 1))
-    assert "flattered" in str(compare(build, train, val, {"lr": [0.01]}, seeds=2, epochs=2))
+    train = DataLoader(data := TensorDataset(*noise()), 20, sampler=list(range(len(data))))
+    options = {"val": noise(seed=1), "vary": {"lr": [0.01]}, "seeds": 2, "epochs": 2}
+    assert list(compare(build, train, **options).histories) == ["baseline", "lr=0.01"]
+    assert "too good" in str(compare(build, train, **options, callbacks=[EarlyStopping()]))
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -419,3 +421,21 @@ def test_diagnose_names_unscaled_columns_and_the_better_mean():
     assert f"the mean of the targets would do better, with a loss of {spread:.4g}" in message
     sound = str(fit(model(lr=0.01), classes(200), 0.2, 10).diagnose())
     assert "would do better" not in sound and "preprocess" not in sound
+
+
+@pytest.mark.parametrize("form", ["shuffled loader", "loader", "batches"])
+def test_a_stopper_watches_rows_that_are_set_aside_from_a_loader(form):
+    (X, y), val, fits = noise(100), noise(40, seed=1), []
+    train = batches(X, y, size=10) if form == "batches" else DataLoader(TensorDataset(X, y), 10, form != "loader")
+
+    class Spy(fitkit.Callback):
+        def on_train_begin(self, logs):
+            fit = self.model.fit_state
+            fits.append(
+                [{v for batch in part for v in batch.y.tolist()} for part in (fit.train_batches(), fit.val_data)]
+            )
+
+    report = compare(build, train, val, {"lr": [0.01]}, seeds=2, epochs=2, callbacks=[EarlyStopping(), Spy()])
+    assert len(fits) == 4 and "too good" not in str(report)
+    for trained, watched in fits:
+        assert len(watched) == 20 and trained | watched == set(y.tolist()) and not trained & watched

@@ -12,7 +12,9 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     Sampler,
+    SequentialSampler,
     Subset,
     default_collate,
 )
@@ -249,6 +251,23 @@ def with_dataset(loader: DataLoader[Any], dataset: Any, needs_workers: bool) -> 
     if type(batches) is BatchSampler:
         return DataLoader(dataset, batches.batch_size, sampler=batches.sampler, drop_last=batches.drop_last, **options)
     return DataLoader(dataset, batch_sampler=batches, **options)
+
+
+def can_take_rows(loader: object) -> bool:
+    """Whether it is a DataLoader that yields each row of its data set once, in order or shuffled."""
+    if not (isinstance(loader, DataLoader) and _reads_as_torch(loader) and type(loader.batch_sampler) is BatchSampler):
+        return False
+    sampler: Any = loader.batch_sampler.sampler
+    is_usual = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+    return is_usual and len(sampler) == length_of(loader.dataset)
+
+
+def with_rows(loader: DataLoader[Any], rows: list[int], *, is_training: bool) -> DataLoader[Any]:
+    """A loader like one that `can_take_rows`, on some rows of its data set."""
+    batches: Any = loader.batch_sampler
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    shuffle, drop_last = is_training and type(batches.sampler) is RandomSampler, is_training and batches.drop_last
+    return DataLoader(Subset(loader.dataset, rows), batches.batch_size, shuffle, drop_last=drop_last, **options)
 
 
 def _reads_as_torch(loader: DataLoader[Any]) -> bool:

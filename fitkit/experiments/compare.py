@@ -79,7 +79,8 @@ def compare(
     if any(recipe.may_act_on_validation() for recipe in recipes.values()):
         folds = stopped
     plan = {name: (recipe, folds) for name, recipe in recipes.items()}
-    if not baseline.has_stopper:  # which is the cheapest regularizer, so any other should beat it
+    # Early stopping is the cheapest regularizer, so any other should beat it. It must not watch the scored rows.
+    if not baseline.has_stopper and stopped[0].watched is not stopped[0].scored:
         plan = {BASELINE: plan[BASELINE], STOPPED_EARLY: (baseline.with_stopper(), stopped)} | plan
 
     tasks = [Task(recipe, fold, keep_outputs=monitor != "val_loss") for recipe, own in plan.values() for fold in own]

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from fitkit._utils.checks import whole_number
 from fitkit._utils.rng import derive_seed
 from fitkit.data.forms import Data
+from fitkit.data.loaders import can_take_rows, with_rows
 from fitkit.data.split import By, Groups, Splitter, can_split, take
 from fitkit.data.strata import Rows, codes_of
 
@@ -22,8 +24,11 @@ class Part(NamedTuple):
 
     data: Any
     rows: Rows | None = None
+    is_training: bool = False
 
     def taken(self) -> Any:
+        if self.rows is not None and isinstance(self.data, DataLoader):
+            return with_rows(self.data, self.rows.tolist(), is_training=self.is_training)
         return self.data if self.rows is None else take(self.data, self.rows)
 
 
@@ -48,18 +53,22 @@ class Fold:
     length: int | None = None  # of the data that was split
 
     def with_own_watch(self) -> "Fold":
-        """With rows for the callbacks cut from the training part, if that can be split."""
-        if not can_split(data := self.train.taken()):
+        """Set aside some training rows for the callbacks, if possible. A list of batches gives whole batches."""
+        data = self.train.taken()
+        data = data.dataset if can_take_rows(data) else data
+        if not (can_split(data) or (isinstance(data, list) and len(data) > 1)):
             return self
-        with suppress(ValueError):  # rows that show an order in time are cut at their end
+        with suppress(ValueError):  # rows that turn out to be a time series are split by the tail
             (splitter := Splitter(data, WATCHED_SHARE, self.by, self.train_groups, self.seed)).check_no_leak()
             return self._cut(splitter)
         return self._cut(Splitter(data, WATCHED_SHARE, "tail", self.train_groups))
 
     def _cut(self, splitter: Splitter) -> "Fold":
         whole = self.train.rows
-        train, watched = (Part(self.train.data, rows if whole is None else whole[rows]) for rows in splitter.rows())
-        return replace(self, train=train, watched=watched)
+        train, watched = (rows if whole is None else whole[rows] for rows in splitter.rows())
+        return replace(
+            self, train=Part(self.train.data, train, is_training=True), watched=Part(self.train.data, watched)
+        )
 
 
 def seeds_of(seeds: int | Iterable[int]) -> list[int]:
@@ -70,7 +79,7 @@ def seeds_of(seeds: int | Iterable[int]) -> list[int]:
 
 
 def k_folds(data: Data, count: int, seeds: Sequence[int], by: By | None, groups: Groups) -> list[Fold]:
-    """For each seed, `count` folds that score every row once. By the tail, the earliest rows are only trained on."""
+    """For each seed, `count` folds that score every row once. Under `by="tail"`, the first rows are never scored."""
     share = 1 / (count + (by == "tail"))
     return [
         replace(fold, seed=derive_seed(seed, place))
@@ -80,7 +89,7 @@ def k_folds(data: Data, count: int, seeds: Sequence[int], by: By | None, groups:
 
 
 def folds_for_seeds(data: Data, fraction: float, seeds: Sequence[int], by: By | None, groups: Groups) -> list[Fold]:
-    """One fold for each seed. They are disjoint as long as the rows last, and then begin again in another order."""
+    """One fold for each seed. They score different rows until none is left, and then the rows are reshuffled."""
     rows = Splitter(data, fraction, by, groups).length
     fraction = min(max(fraction, 1 / rows), 1 - 1 / rows)
     count = max(1, math.floor(1 / fraction + 1e-9) - (by == "tail"))

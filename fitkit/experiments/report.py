@@ -93,7 +93,7 @@ class Report(Tabular):
             winners = [row["variant"] for row in better if row["beats_early_stopping"]]
             notes.append(f"Clearly better than early stopping alone: {abridged(winners) or 'none'}.")
         if self._stopper_saw_scored_rows:
-            notes.append("train cannot be split, so early stopping saw the scored rows and is flattered.")
+            notes.append("train cannot be split, so early stopping saw the scored rows, and all scores are too good.")
         notes.append(
             f"{count_of(tried, 'variant')} tried, over {count_of(seeds, 'seed')}. The change is in {self._monitor}."
         )
