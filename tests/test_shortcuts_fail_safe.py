@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import assert_same_weights, batches, by_hand, classes, fit, model, network, with_forward
+from support import Script, assert_same_weights, batches, by_hand, classes, fit, model, network, with_forward
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
@@ -555,3 +555,12 @@ def test_the_penalty_counts_once_in_an_update_that_is_only_partly_replayed(loss,
 
     assert_same_weights(train(True), train(False))
     assert shortcuts["replayed steps"]
+
+
+def test_the_best_weights_are_restored_to_a_buffer_that_is_an_expanded_tensor():
+    level = torch.ones(1)
+    net = with_forward(lambda self, x: self.b(x + self.offset), offset=nn.Buffer(level.expand(5)))
+    callbacks = [LambdaCallback(on_epoch_begin=lambda epoch, logs: level.fill_(epoch)), script := Script([2, 1, 3])]
+    fit(model(net), DATA, DATA, 3, [*callbacks, fitkit.EarlyStopping(patience=1)])
+    assert_same_weights(net, script.weights[2], exactly=True)
+    assert level == 2

@@ -38,9 +38,23 @@ def copies_of(tensors: Snapshot, into: Snapshot) -> Snapshot:
 def restore_snapshot(module: nn.Module, snapshot: Snapshot) -> None:
     for name, tensor in tensors_of(module).items():
         if name in snapshot and tensor.shape == snapshot[name].shape:
-            tensor.copy_(snapshot[name])
+            _copy_into(tensor, snapshot[name])
         elif name in snapshot:  # a buffer that grows
             tensor.data = snapshot[name].to(tensor.device, copy=True)
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether several of its elements share one address, as after `expand`. torch refuses to copy into it then."""
+    return tensor.layout is torch.strided and any(
+        stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+def _copy_into(tensor: Tensor, saved: Tensor) -> None:
+    if is_expanded(tensor):
+        distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor, saved = tensor[distinct], saved[distinct]
+    tensor.copy_(saved)
 
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
