@@ -391,6 +391,23 @@ def test_a_hook_that_clears_the_gradients_and_an_empty_buffer_are_no_obstacle():
     assert result.explain().startswith("5 of 5")
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda: torch.tensor([0, 0, -torch.inf, 0, 0]),
+        lambda: torch.tensor([0, 1, 1, 0, 0]) * torch.finfo().min,  # whose sum overflows
+        lambda: torch.ones(1).expand(5),
+    ],
+    ids=["infinite", "huge", "expanded"],
+)
+def test_a_buffer_may_be_an_attention_mask_or_an_expanded_tensor(mask):
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, **OPTIONS),
+        lambda: model(with_forward(lambda self, x: self.b((x + self.mask).softmax(1)), mask=nn.Buffer(mask()))),
+    )
+    assert result.explain().startswith("5 of 5")
+
+
 @pytest.mark.parametrize("width", [8, 40_000])
 def test_finished_fits_are_freed_without_the_collector(width):
     gc.collect()

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -116,17 +117,13 @@ class Replay:
 
     def _trial(self, inputs: list[Tensor], rng: RNGState) -> list[object]:
         """All that one replay returns or changes. The changes are undone."""
-        before = [tensor.clone() for tensor in self._state]
         copies = [t.clone() if is_written else t for t, is_written in zip(inputs, self._written_inputs, strict=True)]
         try:
-            result = self.run(*copies)
-            return leaves((result, copies, [tensor.clone() for tensor in self._state], rng.state_dict()))
+            with values_kept(self._state):
+                result = self.run(*copies)
+                return leaves((result, copies, [tensor.clone() for tensor in self._state], rng.state_dict()))
         except (RuntimeError, IndexError):
             return []  # if the batch is at fault, the real call says so
-        finally:
-            for tensor, saved in zip(self._state, before, strict=True):
-                if not _are_alike(tensor, saved, 0.0):
-                    tensor.copy_(saved)
 
     def _varied(self, inputs: list[Tensor]) -> list[int]:
         return [place for place, recorded in self._unvaried.items() if not torch.equal(inputs[place], recorded)]
@@ -155,6 +152,18 @@ class _Undo:
             if self._rng and drawn:
                 self._rng.load_state_dict(drawn)
             raise OtherBranch from None
+
+
+@contextmanager
+def values_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Put back the values of these tensors afterwards. One that has not changed is not written to."""
+    before = [(tensor, tensor.clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, saved in before:
+            if not _are_alike(tensor, saved, 0.0):
+                tensor.copy_(saved)
 
 
 def _all_alike(replayed: list[object], real: list[object], tolerance: float) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fitkit._utils import private
 from fitkit._utils.modes import Modes
-from fitkit._utils.snapshot import tensors_of
+from fitkit._utils.snapshot import is_expanded, tensors_of
 from fitkit.accel.accelerator import OpenFit
 from fitkit.accel.inference import FastPass
 from fitkit.accel.sources import ReadAhead
@@ -142,7 +142,7 @@ class Member:
     def constants(self) -> list[Tensor]:
         """Those of its `tensors` that training does not change. They may be shared with other models."""
         own = {*self.loop.setup.module.buffers(), *chain(*self.trained)}
-        return [tensor for tensor in self.tensors if tensor not in own or not tensor.numel()]
+        return [tensor for tensor in self.tensors if tensor not in own or not tensor.numel() or is_expanded(tensor)]
 
     def read(self) -> list[Tensor]:
         return [*leaves([self.data(place) for place in range(len(self.sources))]), *self.constants()]

@@ -12,7 +12,7 @@ from torch import Tensor
 from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.recording import Value
-from fitkit.accel.replay import ROUNDING
+from fitkit.accel.replay import ROUNDING, values_kept
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.template import Template, stacked
 from fitkit.data.batch import Batch, leaves, map_leaves, target_of, with_leaves
@@ -141,13 +141,11 @@ class _Masks:
 def _without_trace(member: Member) -> Iterator[None]:
     module, masks = member.loop.setup.module, member.step.masks
     state, gradients = masks.state_dict(), {p: p.grad for p in member.step.parameters}
-    buffers = {buffer: buffer.clone() for buffer in module.buffers()}
     try:
-        yield
+        with values_kept(module.buffers()):
+            yield
     finally:
         masks.load_state_dict(state)
-        for buffer, saved in buffers.items():
-            buffer.copy_(saved)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
 

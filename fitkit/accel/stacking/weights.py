@@ -64,7 +64,7 @@ class Weights:
             }
             self._groups.append((matrix := self._joined(rows), state))
             of_first |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
-        constants = set(first.constants())
+        constants, self._checked = set(first.constants()), [matrix for matrix, _ in self._groups]
         self.tensors, self.constants = list[Tensor](), list[Tensor]()
         for row in zip(*tensors, strict=True):
             if row[0] in of_first:
@@ -73,9 +73,10 @@ class Weights:
                 self.constants.append(torch.stack(row).detach())
                 self.tensors.append(self.constants[-1])
             else:  # a buffer
-                self.tensors.append(self._joined([[tensor] for tensor in row]).view(len(members), *row[0].shape))
-        of_optimizer = {id(matrix) for _, state in self._groups for matrix in state.values()}
-        self._checked = [matrix for matrix in self._matrices if id(matrix) not in of_optimizer]
+                matrix = self._joined([[tensor] for tensor in row])
+                self.tensors.append(matrix.view(len(members), *row[0].shape))
+                if matrix.sum(dim=1).isfinite().any():  # an attention mask may hold -inf from the start
+                    self._checked.append(matrix)
         self.gradients = [torch.zeros_like(matrix) for matrix, _ in self._groups]
         self.trained = [[own[place] for place in self._used] for own in groups]
         self._steps = self._groups[0][1].get("step", torch.zeros(1, 1))[0, 0].clone()
