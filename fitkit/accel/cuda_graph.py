@@ -29,10 +29,9 @@ _READ_ON_HOST = {getattr(torch.ops.aten, name).Tensor for name in ("masked_fill"
 
 def can_be_graph(recording: Recording, device: torch.device) -> bool:
     """A graph repeats only the work of `device`, so it would freeze whatever the host computes or sends."""
-    made = [value for node in recording.nodes for value in values_in(node.results) if value.base is value]
     given = [*recording.inputs, *(v for node in recording.nodes for v in node.reads if v.constant is not None)]
     return (
-        sum(value.nbytes for value in made) < MOST_GRAPH_BYTES
+        recording.allocated_bytes() < MOST_GRAPH_BYTES
         and all(value.device == device for value in given)
         and all(_is_capturable(node, device) for node in recording.nodes)
     )

@@ -88,6 +88,17 @@ class Recording:
         """The bases of all values that change in place."""
         return {value.base for node in self.nodes for value in node.writes}
 
+    def written_memory(self) -> set[int]:
+        """The storage ids of the constants, such as buffers, that change in place."""
+        return {private.storage_id(value.constant) for value in self.written() if value.constant is not None}
+
+    def draws_random_numbers(self) -> bool:
+        return any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in self.nodes)
+
+    def allocated_bytes(self) -> int:
+        """The size of all results that are not views."""
+        return sum(value.nbytes for node in self.nodes for value in values_in(node.results) if value.base is value)
+
     def reshaped(self) -> set[Value]:
         """The bases of all values whose shape changes in place, as by `squeeze_`. Passes leave these alone."""
         return {value.base for node in self.nodes if node.has_tag(torch.Tag.inplace_view) for value in node.writes}

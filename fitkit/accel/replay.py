@@ -51,9 +51,8 @@ class Replay:
         self._unvaried = dict(enumerate(recorded_inputs))
         self._calls = self._checks = self._misses = 0
         self._next_check = self._first_checks = 1
-        written = recording.written()
+        written, written_memory = recording.written(), recording.written_memory()
         self._written_inputs = [value in written for value in recording.inputs]
-        written_memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
         self.changes_state = bool(written_memory) or any(self._written_inputs)
         # Every buffer too, in case an operator writes to one without declaring it.
         self._state = [
@@ -61,8 +60,7 @@ class Replay:
         ]
 
         branches = [node for node in recording.nodes if isinstance(node.operator, Expectation)]
-        draws = any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in recording.nodes)
-        self.is_inert = not (self.changes_state or draws or branches)
+        self.is_inert = not (self.changes_state or recording.draws_random_numbers() or branches)
         self.first_branch = branches[0].operator.place if branches else None  # type: ignore[attr-defined]
         last = len(recording.nodes) if may_catch else recording.nodes.index(branches[-1]) if branches else 0
         early = Recording(recording.inputs, recording.nodes[:last], None)
@@ -133,11 +131,9 @@ class _Undo:
     """Takes back what the nodes before a branch did to inputs, buffers and the random generators."""
 
     def __init__(self, early: Recording, state: list[Tensor], device: torch.device) -> None:
-        written = early.written()
-        memory = {private.storage_id(value.constant) for value in written if value.constant is not None}
+        written, memory, draws = early.written(), early.written_memory(), early.draws_random_numbers()
         self._state = [tensor for tensor in state if private.storage_id(tensor) in memory]
         self._inputs = [place for place, value in enumerate(early.inputs) if value in written]
-        draws = any(node.has_tag(torch.Tag.nondeterministic_seeded) for node in early.nodes)
         self._rng = RNGState(device, torch_only=True) if draws else None
         self.is_needed = bool(self._state or self._inputs or draws)
 

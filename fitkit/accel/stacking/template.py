@@ -18,6 +18,7 @@ from fitkit.accel.stacking.admission import TOO_LARGE
 
 aten = torch.ops.aten
 MOST_BYTES = 1 << 20  # that one member's call makes
+SHARED_MEMORY = "some of its tensors share their memory"
 # The factors of these may differ between members, as those of l1 and label_smoothing do.
 _SCALING = (aten.mul.Tensor, aten.mul.Scalar)
 
@@ -34,19 +35,19 @@ class Template:
     def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
         drop_detaches(recording)
         drop_unused(recording)
-        made = [value for node in recording.nodes for value in values_in(node.results) if value.base is value]
-        self.bytes, self.kept_bytes = (sum(v.nbytes for v in each) for each in (made, values_in(recording.output[0])))
+        self.bytes = recording.allocated_bytes()
+        self.kept_bytes = sum(value.nbytes for value in values_in(recording.output[0]))
         _check(recording.nodes, self.bytes)
         own = {private.storage_id(tensor): (tensor, Value(tensor)) for tensor in tensors}
         if len(own) < len(tensors):
-            raise Refusal("some of its tensors share their memory")
+            raise Refusal(SHARED_MEMORY)
 
         def as_input(value: Value) -> Value:
             if value.constant is None or value.base is value:  # a literal is its own base
                 return value
             tensor, given = own.get(private.storage_id(value.constant), (None, value))
             if tensor is None or not value.constant.is_set_to(tensor):
-                raise Refusal("some of its tensors share their memory")
+                raise Refusal(SHARED_MEMORY)
             return given
 
         masks = [node for node in recording.nodes if isinstance(node.operator, Supplier)]
