@@ -1,6 +1,8 @@
 """Which fits can be stacked. Each function gives the reason why one cannot, or `None`."""
 
-from torch import nn, optim
+from collections.abc import Iterable
+
+from torch import Tensor, nn, optim
 
 from fitkit._utils import private
 from fitkit._utils.snapshot import tensors_of
@@ -23,7 +25,11 @@ TOO_LARGE = "it is so large that a stack would save nothing"
 
 def is_small(module: nn.Module) -> bool:
     """Whether it might be stacked at the usual batch size."""
-    return sum(tensor.nbytes for tensor in tensors_of(module).values()) * DEFAULT_BATCH_SIZE <= MOST_WORK
+    return _is_little_work(tensors_of(module).values(), DEFAULT_BATCH_SIZE)
+
+
+def _is_little_work(tensors: Iterable[Tensor], batch_size: int) -> bool:
+    return sum(tensor.nbytes for tensor in tensors) * batch_size <= MOST_WORK
 
 
 def data_bytes(loop: FitLoop) -> int:
@@ -57,15 +63,11 @@ def why_not_now(loop: FitLoop, step: FastStep) -> str | None:
     cache, optimizer = step.cache, loop.setup.optimizers.first
     if not cache.is_pure() or cache.code is None:
         return cache.refusal
-    if (
-        sum(tensor.nbytes for tensor in cache.code.guards.tensors.values()) * (loop.data.train.batch_size or 1)
-        > MOST_WORK
-    ):
+    if not _is_little_work(cache.code.guards.tensors.values(), loop.data.train.batch_size or 1):
         return TOO_LARGE
     if not cache.code.is_certain:
-        place, doubt = next(
-            iter(cache.code.doubts.items()), (None, "it uses something like NumPy, `.data` or an autograd Function")
-        )
+        otherwise = None, "it uses something like NumPy, `.data` or an autograd Function"
+        place, doubt = next(iter(cache.code.doubts.items()), otherwise)
         return str(Refusal(f"every line must be known to be harmless, but {doubt}", place))
     if private.is_step_observed(optimizer) or is_patch(type(optimizer).step):
         return "the optimizer has hooks"

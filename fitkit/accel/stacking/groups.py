@@ -86,11 +86,8 @@ def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], 
     if any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members):
         refusal = "something that it reads keeps changing"
     stack = None if refusal else Stack(members, templates)
-    while (
-        stack
-        and len(stack.live) > 1
-        and (len(stack.live) >= min(FEWEST_LIVE * len(members), len(members) - SPARE_ROWS))
-    ):
+    fewest_live = max(2, min(FEWEST_LIVE * len(members), len(members) - SPARE_ROWS))
+    while stack and len(stack.live) >= fewest_live:
         try:
             diverged = stack.train_epoch()
         except Refusal as error:
@@ -108,5 +105,3 @@ def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], 
             member.finish_alone(refusal)
         else:
             member.leave_stack()
-    if stack:
-        stack.passes.clear()  # they refer to it, and the cycle would keep its memory

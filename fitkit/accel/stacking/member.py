@@ -27,6 +27,7 @@ from fitkit.outcome import STACKED, Shortcut
 MOST_DEFERRED_STEPS = 48  # which take about as long as a recording and its checks
 COPIES_OF_WEIGHTS = 12  # with gradients, optimizer state, and the snapshots of those
 EPOCH_HOOKS = ("on_epoch_begin", "on_validation_begin", "on_validation_end", "on_epoch_end", "on_train_end")
+_NOT_OPTIONS = ("params", "param_names")
 
 
 class _Modes(Modes):
@@ -82,6 +83,7 @@ class Member:
         self.layouts: list[Batch] = []
         self.tensors: list[Tensor] = []
         self.trained: list[list[Tensor]] = []
+        self._trained_groups: list[int] = []
         self.kin: Hashable = None
         self.signature: Hashable = None
         self.orders: dict[Hashable, Tensor | None] = {}
@@ -148,12 +150,12 @@ class Member:
         return [*leaves([self.data(place) for place in range(len(self.sources))]), *self.constants()]
 
     def options(self) -> list[dict[str, Any]]:
-        """Of each parameter group."""
-        groups = [group | {"lr": float(group["lr"])} for group in self.loop.setup.optimizers.groups]
-        for group in groups:
-            del group["params"]
-            group.pop("param_names", None)
-        return groups
+        """The optimizer's options for each group in `trained`."""
+        groups = self.loop.setup.optimizers.groups
+        return [
+            {key: value for key, value in group.items() if key not in _NOT_OPTIONS} | {"lr": float(group["lr"])}
+            for group in map(groups.__getitem__, self._trained_groups)
+        ]
 
     def describe(self) -> None:
         """Before it joins a stack."""
@@ -273,8 +275,9 @@ class Member:
             self.bytes = COPIES_OF_WEIGHTS * sum(each.numel() * each.itemsize for each in tensors) + data_bytes(loop)
         has_validated = not self.val_pass or loop.position.epoch >= loop.config.val_every
         if not self.refusal and has_validated and not self.step.plain_steps_left:
-            groups = loop.setup.optimizers.groups
-            self.trained = [[p for p in group["params"] if p.grad is not None] for group in groups]
+            groups = [[p for p in group["params"] if p.grad is not None] for group in loop.setup.optimizers.groups]
+            self.trained = [group for group in groups if group]
+            self._trained_groups = [number for number, group in enumerate(groups) if group]
             self.settle()
 
     def _validate(self) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """An epoch of training and validation for many members at once."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from time import perf_counter
@@ -28,10 +28,11 @@ class Stack:
     """
 
     def __init__(self, members: Sequence[Member], templates: Templates) -> None:
-        self.members, self.live, self.templates = members, dict(enumerate(members)), templates
+        self.members, self.live = members, dict(enumerate(members))
         self.weights, self._orders = Weights(members), dict[Hashable, Tensor | None]()
         has_alike_validation = len(members[0].sources) > 1 and len({member.form_of(1) for member in members}) == 1
-        self.passes = [Pass(self, place) for place in range(1 + has_alike_validation)]
+        make_step = partial(StackedStep, self.weights, self.live, templates)
+        self.passes = [Pass(members, place, make_step) for place in range(1 + has_alike_validation)]
         for row, member in self.live.items():
             del member.sources[len(self.passes) :]
             if not member.runs_user_code:
@@ -72,7 +73,7 @@ class Stack:
                 step.cap_norms()
 
         try:
-            trained = self.passes[0].run(update)
+            trained = self.passes[0].run(self.live, update)
             validated = self._validate() if is_due and self.passes[1:] else {}
         except BaseException:
             self.weights.restore(before)
@@ -94,7 +95,7 @@ class Stack:
 
     def _validate(self) -> dict[int, Totals]:
         try:
-            return self.passes[1].run(do_nothing)
+            return self.passes[1].run(self.live, do_nothing)
         except Refusal:  # each member can still validate by itself
             del self.passes[1]
             return {}
@@ -111,31 +112,31 @@ class Pass:
         plan: For each batch number, the runs of members whose batches begin at one row and have one size.
     """
 
-    def __init__(self, stack: Stack, place: int) -> None:
-        self.stack, self.place = stack, place
+    def __init__(self, members: Sequence[Member], place: int, make_step: Callable[..., StackedStep]) -> None:
+        self._make_step = partial(make_step, place)
         distinct: list[list[Tensor]] = []
         self._spans: list[slice] = []
-        for member in stack.members:
+        for member in members:
             own = leaves(member.data(place))
             same = next((n for n, each in enumerate(distinct) if all(map(torch.equal, each, own))), len(distinct))
             distinct += [own] * (same == len(distinct))
             self._spans.append(slice(first := sum(len(each[0]) for each in distinct[:same]), first + len(own[0])))
         self._columns = [torch.cat(parts) for parts in zip(*distinct, strict=True)]
         self._firsts = torch.tensor([[span.start] for span in self._spans])
-        self._sources = [member.sources[place] for member in stack.members]
-        self._scorer = Scorer(stack.members, place)
+        self._sources = [member.sources[place] for member in members]
+        self._scorer = Scorer(members, place)
         self._in_order = torch.arange(max(source.plain.rows for source in self._sources))
         self.plan: list[list[tuple[slice, slice]]] = []
         sizes = [source.plain.sizes for source in self._sources]
         for batches in zip(*(zip(accumulate(own, initial=0), own, strict=False) for own in sizes), strict=True):
-            self.plan.append([(members, slice(start, start + size)) for members, (start, size) in runs_of(batches)])
+            self.plan.append([(run, slice(start, start + size)) for run, (start, size) in runs_of(batches)])
         self._steps: dict[tuple[int, int, int], StackedStep] = {}
         self._taken = 0
 
     def data_of(self, row: int) -> list[Tensor]:
         return [column[self._spans[row]] for column in self._columns]
 
-    def run(self, after_batch: Callable[[], None]) -> dict[int, Totals]:
+    def run(self, live: Mapping[int, Member], after_batch: Callable[[], None]) -> dict[int, Totals]:
         """One pass, and what it gives for each live member."""
         orders = [self._in_order if source.order is None else source.order for source in self._sources]
         places = {order: place for place, order in enumerate(dict.fromkeys(orders))}  # many members share one
@@ -150,7 +151,7 @@ class Pass:
                     column.index_select(0, flat).view(*chosen.shape, *column.shape[1:]) for column in self._columns
                 ]
                 if (key := (members.start, members.stop, chosen.shape[1])) not in self._steps:
-                    self._steps[key] = StackedStep(self.stack, self.place, members, inputs)
+                    self._steps[key] = self._make_step(members, inputs)
                 parts = self._steps[key](inputs, self._taken, number + 1)
                 if layout is None:
                     layout = self._steps[key].layout
@@ -161,7 +162,7 @@ class Pass:
                     whole[members, batch if isinstance(part, Tensor) and part.ndim > 1 else number] = part
             after_batch()
         result, target, counts = with_leaves(layout, found)
-        return self._scorer.totals(result, target, counts, self.stack.live)
+        return self._scorer.totals(result, target, counts, live)
 
     def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
         if isinstance(part, Tensor) and part.ndim > 1:

@@ -1,24 +1,23 @@
 """One batch of each of many members, as one replay that is checked against a member's real call."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fitkit.accel.masks import Supplier
 from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.recording import Value
 from fitkit.accel.replay import ROUNDING, values_kept
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.template import Template, stacked
+from fitkit.accel.stacking.weights import Weights
 from fitkit.data.batch import Batch, leaves, map_leaves, target_of, with_leaves
-
-if TYPE_CHECKING:
-    from fitkit.accel.stacking.stack import Stack
 
 CHECK_INTERVAL_GROWTH = 64
 NUMBER = "one number"  # the form of a result that has no entry for each row
@@ -55,7 +54,7 @@ def real_call(member: Member, place: int, inputs: list[Tensor], number: int, rec
         scored = result, target_of(batch) if objective.metrics else None, objective.count(batch, result)
         if not place and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
             raise Refusal("a parameter has a gradient in only some batches, or is not in the optimizer")
-        return scored, [] if place else [[p.grad for p in group] for group in member.trained if group]
+        return scored, [] if place else [[p.grad for p in group] for group in member.trained]
 
     with _without_trace(member), member.val_pass.plain.evaluating() if place else torch.enable_grad():
         if not cache.is_pure():
@@ -71,25 +70,33 @@ class StackedStep:
         layout: The structure of its results, with the form of each in its place.
     """
 
-    def __init__(self, stack: "Stack", place: int, rows: slice, inputs: list[Tensor]) -> None:
-        self.stack, self.place, self.rows, weights = stack, place, rows, stack.weights
-        self.members, self._live = stack.members[rows], stack.live
-        models = [self._live.get(row) or next(iter(self._live.values())) for row in range(rows.start, rows.stop)]
+    def __init__(
+        self,
+        weights: Weights,
+        live: Mapping[int, Member],
+        templates: Templates,
+        place: int,
+        rows: slice,
+        inputs: list[Tensor],
+    ) -> None:
+        self._gradients, self._live, self.place, self.rows = weights.gradients, live, place, rows
+        # A member that has left may have changed since, so any live one stands in for it.
+        members = [live.get(row) or next(iter(live.values())) for row in range(rows.start, rows.stop)]
         examples = [part[0] for part in inputs]
-        self.templates = [stack.templates.of(member, place, examples) for member in models]
-        first, size = self.templates[0], inputs[0].shape[1]
-        self.layout = map_leaves(partial(_form, size), first.output[0])
-        self._masks = [_Masks(self, number) for number in range(len(first.suppliers))]
+        recorded = [templates.of(member, place, examples) for member in members]
+        self.layout = map_leaves(partial(_form, inputs[0].shape[1]), recorded[0].output[0])
+        dropouts = zip(*(template.suppliers for template in recorded), strict=False)
+        self._masks = [_Masks(suppliers, weights.members[rows]) for suppliers in dropouts]
         self._calls, self._next_check = 0, 1
 
         def finish(output: Any) -> list[Any]:
             for group, matrix in zip(output[1], weights.gradients, strict=False):
-                torch.cat([gradient.reshape(len(models), -1) for gradient in group], dim=1, out=matrix[rows])
+                torch.cat([gradient.reshape(len(members), -1) for gradient in group], dim=1, out=matrix[rows])
             return leaves(output[0])
 
         before, masks = weights.snapshot(), [each.of_ones() for each in self._masks]
         tensors = [tensor[rows] for tensor in weights.tensors]
-        self.run = stacked(self.templates, [*map(Tensor.clone, inputs), *masks], tensors, weights.gradients, finish)
+        self.run = stacked(recorded, [*map(Tensor.clone, inputs), *masks], tensors, weights.gradients, finish)
         weights.restore(before)
 
     def __call__(self, inputs: list[Tensor], step: int, number: int) -> list[Any]:
@@ -109,7 +116,7 @@ class StackedStep:
         parts: list[Any] = self.run(*inputs, *masks)
         for row, (scored, gradients) in real.items():
             own = [part[row - self.rows.start] if isinstance(part, Tensor) else part for part in parts]
-            own += [matrix[row] for matrix in self.stack.weights.gradients[: len(gradients)]]
+            own += [matrix[row] for matrix in self._gradients[: len(gradients)]]
             expected = [*leaves(scored), *(torch.cat([each.flatten() for each in group]) for group in gradients)]
             if not all(map(_is_close, own, expected)):
                 raise Refusal("a stacked step differed from a real call")
@@ -119,9 +126,8 @@ class StackedStep:
 class _Masks:
     """Those of one dropout: for each member, what its own supplier would give."""
 
-    def __init__(self, step: StackedStep, number: int) -> None:
-        self.suppliers = [template.suppliers[number] for template in step.templates]
-        self.masks, first = [member.step.masks for member in step.members], self.suppliers[0]
+    def __init__(self, suppliers: Sequence[Supplier], members: Sequence[Member]) -> None:
+        self.suppliers, self.masks, first = suppliers, [member.step.masks for member in members], suppliers[0]
         self._scales = torch.tensor([[each.scale] for each in self.suppliers], dtype=first.dtype)
         self._shape, self._first, self._block = (len(self.masks), *first.shape), 0, torch.empty(0)
 

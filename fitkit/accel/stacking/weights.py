@@ -45,28 +45,23 @@ class Weights:
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members, first = members, members[0]
-        groups, states = (
-            [each.trained for each in members],
-            [each.loop.setup.optimizers.first.state for each in members],
-        )
-        self._used = [place for place, group in enumerate(groups[0]) if group]
+        states = [each.loop.setup.optimizers.first.state for each in members]
         self._places: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in members]  # a tensor, its home, its view
         self._lent: set[int] = set()
         self._matrices: list[Tensor] = []
         self._groups: list[tuple[Tensor, dict[str, Tensor]]] = []
-        of_first, tensors = dict[Tensor, Tensor](), [each.tensors for each in members]
-        for place in self._used:
-            rows, keys = [own[place] for own in groups], states[0].get(groups[0][place][0], {})
+        of_first: dict[Tensor, Tensor] = {}
+        for rows in zip(*(each.trained for each in members), strict=True):
             state = {
                 key: self._joined([[own[p][key] for p in row] for own, row in zip(states, rows, strict=True)])
-                for key, value in keys.items()
+                for key, value in states[0].get(rows[0][0], {}).items()
                 if value is not None
             }
             self._groups.append((matrix := self._joined(rows), state))
             of_first |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
         constants, self._checked = set(first.constants()), [matrix for matrix, _ in self._groups]
         self.tensors, self.constants = list[Tensor](), list[Tensor]()
-        for row in zip(*tensors, strict=True):
+        for row in zip(*(each.tensors for each in members), strict=True):
             if row[0] in of_first:
                 self.tensors.append(of_first[row[0]])
             elif row[0] in constants:
@@ -78,14 +73,13 @@ class Weights:
                 if matrix.sum(dim=1).isfinite().any():  # an attention mask may hold -inf from the start
                     self._checked.append(matrix)
         self.gradients = [torch.zeros_like(matrix) for matrix, _ in self._groups]
-        self.trained = [[own[place] for place in self._used] for own in groups]
         self._steps = self._groups[0][1].get("step", torch.zeros(1, 1))[0, 0].clone()
         self._options: list[list[dict[str, Any]]] = [each.options() for each in members]
         self._optimizers = self._optimizers_for_options()
 
     def follow_options(self, live: dict[int, Member]) -> None:
-        watched = {row: member for row, member in live.items() if member.runs_user_code}
-        options = [watched[row].options() if row in watched else own for row, own in enumerate(self._options)]
+        watched = {row: member.options() for row, member in live.items() if member.runs_user_code}
+        options = [watched.get(row, own) for row, own in enumerate(self._options)]
         if options != self._options:
             self._options = options
             self._optimizers = self._optimizers_for_options()
@@ -101,7 +95,7 @@ class Weights:
 
     def show_gradients(self, row: int, copy: bool = False) -> None:
         """Put a member's own in `.grad`."""
-        for group, matrix in zip(self.trained[row], self.gradients, strict=True):
+        for group, matrix in zip(self.members[row].trained, self.gradients, strict=True):
             for parameter, part in zip(group, _views(matrix, row, group), strict=True):
                 parameter.grad = part.clone() if copy else part
 
@@ -119,19 +113,17 @@ class Weights:
 
     def lend(self, row: int) -> None:
         if row not in self._lent:
-            self._move(self._places[row])
+            for tensor, home, view in self._places[row]:
+                tensor.data = view.copy_(home)
             self._lent.add(row)
 
     def give_back(self, row: int) -> None:
         """To the memory that they came with, of which the user's code may hold views."""
         if row in self._lent:
-            self._move([(tensor, view, home) for tensor, home, view in self._places[row]])
+            for tensor, home, view in self._places[row]:
+                tensor.data = home.copy_(view)
             self._lent.remove(row)
             self.show_gradients(row, copy=True)
-
-    def _move(self, moves: list[tuple[Tensor, Tensor, Tensor]]) -> None:
-        for tensor, source, target in moves:
-            tensor.data = target.copy_(source)
 
     def _joined(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
         matrix = torch.cat([tensor.detach().reshape(-1) for row in rows for tensor in row]).view(len(rows), -1)
@@ -143,8 +135,9 @@ class Weights:
     def _optimizers_for_options(self) -> FusedOptimizers:
         """An ordinary optimizer, with one parameter for each run of members that have the same options."""
         groups, states = dict[str, Any](), dict[Tensor, Any]()
-        for place, (matrix, state), gradients in zip(self._used, self._groups, self.gradients, strict=True):
-            for rows, options in runs_of([own[place] for own in self._options]):
+        by_group = zip(*self._options, strict=True)
+        for (matrix, state), gradients, of_members in zip(self._groups, self.gradients, by_group, strict=True):
+            for rows, options in runs_of(of_members):
                 (parameter := nn.Parameter(matrix[rows])).grad = gradients[rows]
                 states[parameter] = {k: self._steps.clone() if k == "step" else part[rows] for k, part in state.items()}
                 groups.setdefault(repr(options), options | {"params": []})["params"].append(parameter)
