@@ -285,7 +285,8 @@ def test_a_debugger_keeps_its_place(shortcuts):
     calls, earlier = [], sys.gettrace()
     sys.settrace(tracer := lambda frame, *_: calls.append(frame.f_code.co_name))
     try:
-        fit(STYLES["print never reached"](), DATA, batch_size=4)
+        fit(fitted := STYLES["print never reached"](), DATA, batch_size=4)
         assert sys.gettrace() is tracer and calls.count("print_never_reached") == 24
     finally:
         sys.settrace(earlier)
+    assert "a debugger" in fitted.explain().shortcuts[1].note and not shortcuts["replayed steps"]
