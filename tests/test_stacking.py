@@ -7,6 +7,7 @@ import random
 import re
 import signal
 from collections import Counter
+from itertools import cycle
 from unittest import mock
 
 import fuzz_stacks
@@ -335,6 +336,48 @@ def prints(self, x):
     return self.b(x)
 
 
+def blanks_a_column(self, x):
+    x[:, 0] = 0
+    return self.b(x)
+
+
+def with_a_step_hook():
+    fitted = model(layers())
+    fitted.optimizer.register_step_post_hook(lambda *_: None)
+    return fitted
+
+
+def with_transposed_weights():
+    net = nn.Linear(5, 3)
+    net.weight.data = net.weight.data.T.contiguous().T
+    return model(net)
+
+
+def with_buffers_in_one_memory():
+    first, second = map(nn.Buffer, torch.rand(2, 5))
+    return model(with_forward(lambda self, x: self.b(x * self.c + self.d), c=first, d=second))
+
+
+class OwnResults(fitkit.Model):
+    """Its outputs are whatever `view` makes of the module's."""
+
+    def __init__(self, view):
+        super().__init__(layers(), "cpu")
+        self.view = view
+
+    def compute_loss(self, batch):
+        output = self.module(batch.x)
+        return {"loss": F.cross_entropy(output, batch.y), **self.view(output, batch.y)}
+
+
+def flattened(output, y):
+    return {"output": output.repeat(2, 1), "target": y.repeat(2)}
+
+
+def wider_if_short(output, y):
+    return {"output": output if len(y) == 16 else output.double()}
+
+
 @pytest.mark.parametrize(
     ("make", "options", "reason"),
     [
@@ -352,6 +395,13 @@ def prints(self, x):
         (lambda: model(with_forward(lambda s, x: s.b(s.a(x) if len(x) == 16 else x))), {}, "only some batches"),
         (lambda: model(with_forward(lambda s, x: s.b(x + s.c), c=nn.Buffer(torch.ones(5).bfloat16()))), {}, "bfloat16"),
         (lambda: model(Counting()), {"data": classes(100)}, "writes to a"),
+        (with_a_step_hook, {}, "the optimizer has hooks"),
+        (with_transposed_weights, {}, "contiguous weights"),
+        (with_buffers_in_one_memory, {}, "share their memory"),
+        (lambda: model(with_forward(lambda s, x: s.b(x / x.max().item()))), {}, "from the values of a tensor"),
+        (lambda: model(with_forward(blanks_a_column)), {}, "a change to its input"),
+        (lambda: OwnResults(flattened).compile("adam", metrics=["accuracy"]), {}, "one entry for each row"),
+        (lambda: OwnResults(wider_if_short).compile("adam", metrics=["accuracy"]), {}, "differ in form"),
         (lambda: model(layers(), "nadam"), {}, "exactly SGD"),
         (lambda: model(layers(), scheduler="one_cycle"), {}, "each batch"),
         (lambda: model(layers(), accumulate=2), {}, "accumulate"),
@@ -370,6 +420,56 @@ def test_what_cannot_be_stacked_runs_alone_and_says_why(make, options, reason):
     )
     assert re.search(f"^0 of .* ran alone: .*{reason}", " ".join(result.explain().split()))
     assert_same_weights(together[-1], alone[-1], exactly=True)
+
+
+def test_fits_that_share_a_buffer_run_alone():
+    shared = cycle([nn.Buffer(torch.ones(5)), nn.Buffer(torch.ones(5))])  # two builds in a row share nothing
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, **OPTIONS),
+        lambda: model(with_forward(lambda self, x: self.b(x * self.c), c=next(shared))),
+    )
+    assert "3 fits ran alone: it shares a trained parameter or a buffer" in result.explain()
+
+
+def test_parameters_with_different_counts_of_steps_leave_the_stack():
+    class Restarting(fitkit.Callback):
+        def on_epoch_end(self, epoch, logs):
+            if epoch == 3:
+                del self.model.optimizer.state[self.model.module[0].bias]
+
+    _, together, _ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[Restarting()], **OPTIONS), lambda: model(layers())
+    )
+    assert re.match("2 of 8 epochs.*different numbers of updates", together[0].explain().shortcuts[0].note)
+
+
+def test_a_fit_that_keeps_changing_is_not_stacked_again_and_again():
+    schedule = fitkit.Schedule(dropout={epoch: 0.2 + epoch / 100 for epoch in range(3, 20, 2)})
+    _, together, _ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[schedule], **OPTIONS | {"epochs": 18}),
+        lambda: model(layers().double()),
+    )
+    assert re.match("8 of 18 epochs.*; then .*keeps changing", together[0].explain().shortcuts[0].note)
+
+
+def test_fits_whose_operations_differ_only_in_the_last_batch_run_alone():
+    def make(power=1):
+        return model(with_forward(lambda s, x: s.b(x if len(x) == 16 else x**s.power), power=power))
+
+    report, *_ = both_ways(
+        lambda make: fitkit.compare(make, classes(95), 0.2, {"cubed": lambda: make(3)}, **OPTIONS), make
+    )
+    assert "'baseline', 'cubed' ran alone: its operations differ" in report.explain()
+
+
+def test_validation_that_cannot_be_stacked_is_left_to_each_fit():
+    def forward(self, x):
+        return self.b(x if self.training else x / x.max().item())
+
+    result, *_ = both_ways(
+        lambda make: fitkit.cross_validate(make, DATA, **OPTIONS), lambda: model(with_forward(forward))
+    )
+    assert result.explain().startswith("5 of 5")
 
 
 def test_large_data_is_not_copied_into_a_stack(monkeypatch):

@@ -3,13 +3,14 @@
 import pickle
 import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import assert_same_weights, by_hand, fit, model
 from torch import nn, optim
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
 import fitkit
 from fitkit.data import caching
@@ -135,6 +136,44 @@ def test_what_is_too_large_or_read_only_once_is_left_to_the_loader(tmp_path, mon
     monkeypatch.setattr(caching, "_total_memory", lambda: 10_000)
     for name in ("Normalize", "Resize"):
         assert "a quarter of the memory" in batches_seen(mnist(tmp_path, FIXED[name]()), True)[1].note
+
+
+def test_a_subclass_of_a_data_set_is_left_to_the_loader(tmp_path):
+    dataset = mnist(tmp_path, T.ToTensor())
+    dataset.__class__ = type("Digits", (datasets.MNIST,), {})
+    (found, shortcut), (expected, _) = batches_seen(dataset, True), batches_seen(dataset, False)
+    assert_same_batches(found, expected)
+    assert not shortcut.ran and "a Digits is not known to give the same items" in shortcut.note
+
+
+def test_an_array_that_does_not_hold_bytes_is_left_to_the_loader(tmp_path):
+    dataset = mnist(tmp_path, T.ToTensor())
+    dataset.data = dataset.data / 255
+    (found, shortcut), (expected, _) = batches_seen(dataset, True), batches_seen(dataset, False)
+    assert_same_batches(found, expected)
+    assert not shortcut.ran and "not tensors made from bytes" in shortcut.note
+
+
+def test_a_transform_that_is_not_the_same_for_each_pixel_is_left_to_the_loader(tmp_path):
+    means = torch.linspace(0, 1, 28).view(1, 28, 1)  # one for each line of the image
+    dataset = mnist(tmp_path, T.Compose([T.ToTensor(), T.Normalize([0.0], [1.0])]))
+    dataset.transform.transforms[1].mean = means
+    (found, shortcut), (expected, _) = batches_seen(dataset, True), batches_seen(dataset, False)
+    assert_same_batches(found, expected)
+    assert not shortcut.ran and "not the rows of its array" in shortcut.note
+
+
+def test_a_broken_file_that_the_loader_never_reads_does_no_harm(tmp_path):
+    def run(fast):
+        loader = DataLoader(dataset, 8, sampler=SubsetRandomSampler(range(1, ROWS)))
+        torch.manual_seed(0)
+        fit(fitted := model(nn.Sequential(nn.Flatten(), nn.Linear(3072, 3)), fast=fast), loader, epochs=3)
+        return fitted
+
+    dataset = image_folder(tmp_path, T.ToTensor())
+    Path(dataset.samples[0][0]).write_bytes(b"no image")
+    assert_same_weights(fitted := run(True), run(False))
+    assert "reading all of it raised" in fitted.explain().shortcuts[0].note
 
 
 def test_predict_and_evaluate_give_the_loaders_results(tmp_path):

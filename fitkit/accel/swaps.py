@@ -79,7 +79,7 @@ class Swaps:
         if (self._parameter_bytes or self._weigh()) * size <= TINY or self.reason:
             return False
         if not _install():
-            self.reason = "this version of torch has no place for them"
+            self.reason = "torch or another library has taken the dispatch key that they need"
             return False
         self.were_on, _thread.used = True, self.used
         return True
