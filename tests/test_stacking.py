@@ -175,7 +175,7 @@ def test_a_hook_may_edit_the_count_of_steps_or_keep_a_view_of_the_weights(callba
     assert result.explain().startswith("5 of 5")
 
 
-def test_the_fused_update_follows_an_edit_of_a_count_that_it_keeps_a_twin_of():
+def test_the_fused_update_follows_an_edit_of_a_count_that_it_keeps_a_copy_of():
     torch.set_default_dtype(torch.float64)
     try:
         fast, plain = (model(network(), lr=0.03, fast=fast) for fast in (True, False))
@@ -548,7 +548,7 @@ def test_random_fits_in_a_stack_equal_the_same_fits_alone():
 FAULTS = {
     "options stay as they were": (Weights, "follow_options", lambda self, live: None),
     "steps are not counted": (Weights, "count", lambda self, steps: None),
-    "all members are kin": (Guards, "outline", lambda self: None),
+    "all members share one recording": (Guards, "outline", lambda self: None),
     "no change is noticed": (Member, "_can_pause", lambda self: not self.refusal and self._known is not None),
 }
 

@@ -120,7 +120,7 @@ def options_read(layer: nn.Module) -> dict[str, object]:
 
 
 def _numbers(options: Mapping[str, object]) -> dict[str, object]:
-    """A text that a function reads is more often a path or a device than a part of its formula."""
+    """The plain options without strings, which are more often a path or a device than a part of the formula."""
     return {
         name: value
         for name, value in plain_options(options).items()
@@ -130,7 +130,7 @@ def _numbers(options: Mapping[str, object]) -> dict[str, object]:
 
 @lru_cache(maxsize=256)
 def _read(code: CodeType) -> tuple[list[object], frozenset[str]]:
-    """The instructions, and the outer names that they read and never assign. One that they assign is state."""
+    """The instructions, and the outer names that they read and never assign. An assigned name is mutable state."""
     steps: list[object] = []
     loaded, stored = set[str](), set[str]()
     order = {name: place for place, name in enumerate(code.co_varnames[: code.co_argcount])}

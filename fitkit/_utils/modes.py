@@ -40,7 +40,7 @@ class Modes:
             self.frozen = _frozen_among(in_eval - self.held, layers) if in_eval else []
         staying = {*self.frozen, *self.held} & layers.keys() - {""}
         if in_eval != staying:
-            self.before_user_code()  # undoing what the user's code did changes the module just as much
+            self.before_user_code()  # flags are about to change, so the shortcuts must check their guards again
         self._switch(True)
         for name in staying:
             layers[name].training = False

@@ -90,7 +90,7 @@ def register_own_kernels(kernels: Mapping[Any, Callable[..., Any]]) -> bool:
 
 
 def is_ordinary_on_cpu(tensor: Tensor) -> bool:
-    """Whether nothing but the CPU's own kernel is left to run on it: it is not sparse, negated, wrapped or the like."""
+    """Whether it dispatches straight to the CPU's kernel, so is not sparse, negated, wrapped or the like."""
     return type(tensor) in (Tensor, nn.Parameter) and torch._C._dispatch_keys(tensor).raw_repr() in _ordinary_keys()
 
 
@@ -219,7 +219,7 @@ def is_grad_mode_wrapper(function: Any) -> bool:
 
 @contextmanager
 def quiet_vmap() -> Iterator[None]:
-    """Where vmap has no rule for an operator, it loops over the members, and would say so on stderr."""
+    """Silence the warning that vmap prints when it has no batching rule for an operator, and loops instead."""
     switch = getattr(torch._C._functorch, "_set_vmap_fallback_warning_enabled", lambda is_on: None)
     switch(False)
     try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fitkit._utils import private
 
 Snapshot = dict[str, Tensor]
-FEW_ELEMENTS = 1 << 13  # which are quicker to join than to sum tensor by tensor
+FEW_ELEMENTS = 1 << 13  # below this, joining the tensors is quicker than summing each
 MOST_DEVICE_BYTES = 256 << 20
 
 
@@ -24,7 +24,7 @@ def take_snapshot(module: nn.Module, into: Snapshot | None = None) -> Snapshot:
 
 
 def copies_of(tensors: Snapshot, into: Snapshot) -> Snapshot:
-    """Earlier copies are written over where they fit, so that there are never two sets. Large ones stay off the GPU."""
+    """Copy tensors, reusing the memory of `into` if the shapes match. Large copies are kept on the CPU."""
     originals, copies = list(tensors.values()), list(into.values())
     if tensors and list(tensors) == list(into) and all(map(Tensor.is_same_size, originals, copies)):
         with private.below_autograd():
@@ -60,7 +60,7 @@ def _copy_into(tensor: Tensor, saved: Tensor) -> None:
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
     with private.below_autograd():
-        # Sums are cheap, but can overflow: only a suspect gets the full test. A GPU is best asked only once.
+        # Sums are cheap, but can overflow: the full test runs only if one is not finite. A GPU syncs once.
         if not all(tensor.is_cpu for tensor in floats):
             totals = [torch.stack(private.norm_each(floats)).sum()]
         elif floats and sum(map(Tensor.numel, floats)) < FEW_ELEMENTS:

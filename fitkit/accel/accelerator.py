@@ -1,4 +1,4 @@
-"""The way in: each method takes a plain piece, and returns a quicker one with the same interface."""
+"""The entry point of `accel`. Each method takes a plain piece, and returns a quicker one with the same interface."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,7 +27,7 @@ from fitkit.engine.step import Step, TrainStep
 from fitkit.objectives.metric_functions import PerBatch
 from fitkit.outcome import Shortcut
 
-FEWEST_BATCHES = 12  # which take as long as it does to inspect a module and to try merging
+FEWEST_BATCHES = 12  # inspecting a module and trying to merge batches takes as long as this many
 
 
 class Accelerator:
@@ -103,7 +103,7 @@ class Accelerator:
             return [Shortcut("all shortcuts", False, "compile was given fast=False"), *filter(None, [self.stacking])]
         sources = map(of_source, ("training data", "validation data"), self.sources)
         passes = of_evaluation(self._compute) if self._compute else ()
-        if self.stacking and self.stacking.ran:  # the others then served hardly more than the first epoch
+        if self.stacking and self.stacking.ran:  # the other shortcuts then ran for little more than one epoch
             return [self.stacking]
         return [*filter(None, [self.stacking]), *sources, *of_step(self._step), *passes]
 

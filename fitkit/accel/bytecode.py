@@ -37,7 +37,7 @@ def _cached_uses(code: CodeType, identity: int) -> tuple[Use, ...]:
 
 
 def uses_of(code: CodeType) -> tuple[Use, ...]:
-    """Of this code, and of the functions and comprehensions that it defines."""
+    """The loads and stores of this code, and of the functions and comprehensions that it defines."""
     return _cached_uses(code, id(code))  # code from two files can be equal
 
 

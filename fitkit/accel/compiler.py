@@ -21,7 +21,7 @@ _BY_MODULE: WeakKeyDictionary[nn.Module, tuple[Callable[..., Result], dict[nn.Mo
 class CompiledLoss:
     """The loss of a batch through `torch.compile`, without compiling again for each scheduled value.
 
-    torch.compile bakes Python's numbers in. The rate of an nn.Dropout therefore goes in as a tensor. Other
+    torch.compile treats Python numbers as constants. The rate of an nn.Dropout therefore goes in as a tensor. Other
     rates and label smoothing cannot, so after a few of their values the step runs uncompiled.
     """
 
@@ -52,7 +52,7 @@ class CompiledLoss:
         if len(self._variants) < MOST_VARIANTS:
             self._variants.add(variant)
         if not self._has_checked_data or variant not in self._variants:
-            self._has_checked_data = True  # the first batch runs plainly, so that its errors are ours
+            self._has_checked_data = True  # the first batch runs plainly, so that bad data gets fitkit's messages
             return self.setup.compute(batch)
         for layer, forward in forwards.items():
             vars(layer)["forward"] = forward

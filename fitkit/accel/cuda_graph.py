@@ -84,7 +84,7 @@ class CudaGraph:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """All graphs share one stream, since cuBLAS keeps a workspace for each stream that it has seen."""
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):

@@ -85,15 +85,15 @@ class FusedUpdate:
         self._kernels: list[tuple[Kernel, list[nn.Parameter]]] | None = None
         self._prepared_for: list[object] | None = None  # which gradients are absent or sparse, and which momenta
         self._static: list[Tensor | None] | None = None
-        self._calls: list[tuple[Kernel, list[Any]]] | None = None  # for those gradients
+        self._calls: list[tuple[Kernel, list[Any]]] | None = None  # the kernels with the static gradients
         self._prepared_momenta: list[bool] = []
         self._prepared_as: list[object] = []
         self._aliases: list[tuple[Tensor, Tensor]] = []
-        self._twins: list[tuple[Tensor, Tensor]] = []  # the kernels' copies of the step counts, with their originals
-        self._held: list[object] = []  # so that no other object can take one of their ids
+        self._count_copies: list[tuple[Tensor, Tensor]] = []  # pairs of a kernel's step counts and the optimizer's
+        self._held: list[object] = []  # keeps the fingerprinted objects alive, so that their ids stay unique
 
     def is_torchs_own(self) -> bool:
-        """Whether a step runs nothing but torch's code. This is found anew after the user's code has run."""
+        """Whether a step runs nothing but torch's code. This is checked again after the user's code has run."""
         if self._is_torchs_class and self._hooks_checked_at != self.watch.runs:
             self._hooks_checked_at, optimizer = self.watch.runs, self.optimizer
             self._parameters[:] = held_by(optimizer)
@@ -148,18 +148,18 @@ class FusedUpdate:
         if self._kernels_checked_at == self.watch.runs:
             return False
         self._kernels_checked_at = self.watch.runs
-        for twin, counts in self._twins:
-            twin.copy_(counts, non_blocking=True)
+        for on_device, counts in self._count_copies:
+            on_device.copy_(counts, non_blocking=True)
         is_same = self._fingerprint(self._parts()) == self._prepared_as
         return not (is_same and all(starmap(Tensor.is_set_to, self._aliases)))  # `.data` may have been assigned
 
     def _prepare(self, which: list[object]) -> None:
         self._kernels = self._prepared_for = None
-        self._twins.clear()
+        self._count_copies.clear()
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.optimizer.param_groups]
         groups = [(group, parameters) for group, parameters in groups if parameters]
         if all(not group["differentiable"] and group["foreach"] is None and _are_fusable(p) for group, p in groups):
-            kernels, make = [], _sgd if type(self.optimizer) is SGD else partial(_adam, self._twins)
+            kernels, make = [], _sgd if type(self.optimizer) is SGD else partial(_adam, self._count_copies)
             for group, parameters in groups:
                 if make is not _sgd:
                     _begin_adam_state(self.optimizer, group, parameters)
@@ -194,7 +194,7 @@ def _count_updates(parameters: list[nn.Parameter]) -> None:
 
 
 def _are_fusable(parameters: list[Any]) -> bool:
-    """The kernels walk raw memory, and on the CPU skip half precision without a word."""
+    """The kernels walk raw memory, and on the CPU they silently skip half precision."""
     first = parameters[0]
     return (
         len(set(parameters)) == len(parameters)
@@ -219,7 +219,7 @@ def _state_lists(parameters: list[Any], states: list[dict[str, Any]], *keys: str
 
 
 def _begin_adam_state(optimizer: Optimizer, group: dict[str, Any], parameters: list[Any]) -> None:
-    """The zeros that Adam's own first step would make. That step is not fused, and so is slow for a large model."""
+    """Create Adam's initial state, as its own first step would. That step is unfused, and slow on a large model."""
     for parameter in parameters:
         if not (state := optimizer.state[parameter]):
             is_on_device = group["fused"] or group["capturable"]
@@ -235,7 +235,7 @@ def _adam_keys(group: dict[str, Any]) -> list[str]:
 
 
 def _adam(
-    twins: list[tuple[Tensor, Tensor]],
+    count_copies: list[tuple[Tensor, Tensor]],
     optimizer: Optimizer,
     group: dict[str, Any],
     parameters: list[Any],
@@ -244,17 +244,17 @@ def _adam(
     if (lists := _state_lists(parameters, states, *_adam_keys(group))) is None:
         return None
     means, squares, maxima = [*lists, []][:3]
-    # The step counts become views of one tensor, which one addition moves on. They stay where the optimizer
-    # keeps them, usually the CPU, so the CUDA kernel gets a twin.
+    # The step counts become views of one tensor, so that one addition advances them all. They stay where the optimizer
+    # keeps them, usually the CPU, so the CUDA kernel gets a copy on the device.
     counts = torch.stack([state["step"] for state in states])
     for state, count in zip(states, counts.unbind(), strict=True):
         state["step"] = count
-    twin = counts.to(parameters[0].device, torch.float32, non_blocking=True)
-    kernel_steps = twin.unbind()
+    on_device = counts.to(parameters[0].device, torch.float32, non_blocking=True)
+    kernel_steps = on_device.unbind()
     counters: list[Any] = [(counts.numpy(), torch.ones_like(counts).numpy()) if counts.is_cpu else (counts, 1)]
-    if twin is not counts:
-        counters.append((twin, 1))
-        twins.append((twin, counts))
+    if on_device is not counts:
+        counters.append((on_device, 1))
+        count_copies.append((on_device, counts))
     is_decoupled = type(optimizer) is AdamW or group.get("decoupled_weight_decay", False)
     fused = private.fused_adamw if is_decoupled else private.fused_adam
 

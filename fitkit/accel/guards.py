@@ -33,7 +33,7 @@ class Guards:
     """The objects that some code can reach, as they were when it was inspected.
 
     Attributes:
-        close: The entries that are watched closely, with their values.
+        close: The entries that are checked on every step, such as `model.epoch`, with their remembered values.
     """
 
     def __init__(self) -> None:
@@ -56,13 +56,13 @@ class Guards:
         if items:
             self._collections[id(owner or items)] = items.values() if isinstance(items, Mapping) else items
         else:
-            self._empty.append(items)  # most are, and these are quicker to check
+            self._empty.append(items)  # most are empty, and need only be checked for staying so
 
     def watch_entry(self, table: Mapping[str, object], name: str) -> None:
         self._entries[id(table), name] = table, name
 
     def watch_closely(self, table: Mapping[str, object], name: str) -> None:
-        """For an entry that can change while none of the user's code runs. It counts only if it is watched too."""
+        """Check an entry on every step, since fitkit itself changes it. This applies only if the code reads it."""
         self.close.append((table, name, None))
 
     def watch_container(self, container: Collection[object]) -> None:
@@ -75,7 +75,7 @@ class Guards:
         self._collections |= {-id(table): table.keys() for table in tables if table}
 
     def watch_if_record(self, value: object, depth: int = 4) -> None:
-        """`==`, `in` and `repr` read all of a dataclass or a namespace, in code that is not inspected."""
+        """Watch all fields of a dataclass or namespace, since `==`, `in` and `repr` read them without naming them."""
         if (
             depth
             and not isinstance(value, type)
@@ -140,7 +140,7 @@ class Guards:
         return Change.NOTHING if are_in_place and not changes else Change.DATA
 
     def outline(self) -> Hashable:
-        """Equal for two sets of guards whose code does the same work, each on its own `tensors`."""
+        """A key that is equal for two sets of guards whose code does the same work, each on its own `tensors`."""
         places: dict[int, int] = {}
 
         def token(value: Any) -> Any:
@@ -227,7 +227,9 @@ def is_dense_tensor(value: object) -> bool:
 def _is_data(value: object) -> bool:
     if isinstance(value, Tensor):
         return is_dense_tensor(value) and not value.requires_grad and not vars(value)
-    return (type(value) in CONSTANTS and type(value) is not str) or isinstance(value, np.number)  # text may name code
+    return (type(value) in CONSTANTS and type(value) is not str) or isinstance(
+        value, np.number
+    )  # getattr may use a str
 
 
 def _is_same(old: object, new: object) -> bool:

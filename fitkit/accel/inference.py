@@ -16,11 +16,12 @@ from fitkit.data.batch import Batch
 from fitkit.data.source import Source
 from fitkit.engine.evaluation import InferencePass, T
 
-PASSES_BETWEEN_INSPECTIONS = 16  # of code that was not pure, since an inspection takes longer than a short pass
+# Impure code is inspected again only now and then, since an inspection takes longer than a short pass.
+PASSES_BETWEEN_INSPECTIONS = 16
 
 
 class Setting(NamedTuple):
-    """What a pass found: the version of the guards, and the dicts that hold the layers' `training`."""
+    """What `run_again` needs from an earlier pass: the guards' version, and the dicts that hold `training`."""
 
     version: int
     flags: list[dict[str, Any]]
@@ -30,7 +31,7 @@ class FastCompute:
     """The function that a pass computes for each batch, with its shortcuts. It can serve one pass after another.
 
     Args:
-        cache: Around the plain function.
+        cache: The cache that wraps the plain function.
         forward: The module's forward pass, if batches may be merged.
     """
 
@@ -50,7 +51,7 @@ class FastCompute:
         return self._is_pure and self.cache.code is not None and self.cache.code.is_certain
 
     def run_again(self, plain: InferencePass[T], batch: Batch, setting: Setting) -> T | None:
-        """A pass of one checked batch, with none of the usual preparation. `None` if the module has changed."""
+        """Run a pass of one checked batch, skipping the usual preparation. Return `None` if the module has changed."""
         # The guards also vouch for the list of layers and their `train`, so the flags can be set directly.
         was_enabled, in_training = torch.is_grad_enabled(), [table for table in setting.flags if table["training"]]
         try:
@@ -87,7 +88,7 @@ class FastPass(Generic[T]):
     """Runs a pure module from its recordings, on merged batches.
 
     Attributes:
-        setting: Given if the latest pass was a single pure call on arrays, which `run_again` can repeat.
+        setting: Set if the latest pass was a single pure call on arrays, which `run_again` can repeat.
     """
 
     def __init__(self, plain: InferencePass[T], compute: FastCompute) -> None:

@@ -24,7 +24,7 @@ from fitkit.accel.reasons import Place, Refusal
 from fitkit.data.batch import Batch
 
 MOST_FUNCTIONS = 300
-MOST_ITEMS = 1000  # of a list, dict or array, each of which is compared whenever the user's code has run
+MOST_ITEMS = 1000  # in a list, dict or array, since every item is compared whenever the user's code has run
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setattr__")
 _NOT_CALLED = (
     *(*_CONSTRUCTORS, "__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__init_subclass__", "__delattr__"),
@@ -37,14 +37,14 @@ _MISSING = object()
 class Inspector:
     """Python's bytecode does not say whose attribute it loads, so each name must be safe on every known owner.
 
-    What is not known to be harmless raises `Refusal`. That becomes a doubt about the lines that load it, if there
-    are any. Otherwise every call reaches it, and the refusal stands.
+    An object that is not known to be harmless raises `Refusal`. If particular lines load that object, the refusal
+    is kept as a doubt about those lines. Otherwise every call reaches the object, and the refusal propagates.
 
     Attributes:
         doubts: Why each line must not run in a call that is to be replayed.
         writes: The lines that may change a guarded object, each with the reason to give if one has.
         may_catch: Whether the code has a `try`, and so may go on after an operator has failed.
-        trusts: All the kinds of trust that were needed.
+        trusts: The `Trust` level of everything that the code uses.
         foreign: Tensors that take gradients, but are not among those that are `trained`.
     """
 
@@ -119,7 +119,7 @@ class Inspector:
             self._value((type(value), value.value))
         elif type(value) is np.ndarray and value.dtype.kind in "biuf":
             if value.size > MOST_ITEMS:
-                raise Refusal(f"it uses a NumPy array of more than {MOST_ITEMS:,} items, which could be a buffer")
+                raise Refusal(f"it uses a NumPy array of more than {MOST_ITEMS:,} items. Make that array a buffer")
             self.guards.watch_array(value)
             self.trusts.add(Trust.WATCHED)
         elif not isinstance(value, CONSTANTS) and type(value) not in (private.TupleField, MemberDescriptorType):
@@ -160,7 +160,7 @@ class Inspector:
                 self.guards.watch_items(value)
 
     def _object(self, value: Any) -> None:
-        """A container, or an object such as a config, which holds nothing but its attributes."""
+        """Inspect a container, or an object such as a config, which holds nothing but its attributes."""
         if type(value) not in known.CONTAINERS:
             self._class(type(value), value)
             self._table(attributes_of(value))
@@ -179,7 +179,7 @@ class Inspector:
                 self._value(item)
 
     def _class(self, of: type, instance: object = None) -> None:
-        """The attributes of a class, and what Python or torch's own `forward` calls without its being named."""
+        """Inspect a class's attributes, and the methods that Python or torch's own `forward` calls implicitly."""
         reached = reached_by_torch(of) if nn.Module in of.__mro__ else frozenset()
         for kind in of.__mro__:
             if kind.__module__ == "fitkit.model" and instance is not None:
@@ -214,7 +214,7 @@ class Inspector:
                     self._lookups.append(Place(member.__code__, 0))
 
     def _model(self, base: type, model: object) -> None:
-        """A fit changes the model's `epoch` with no sign, and its methods reach all of the fit."""
+        """Allow `model.epoch`, which changes without a signal. Doubt the model's methods, which reach the whole fit."""
         self.guards.watch_closely(vars(model), "epoch")
         for name in vars(base).keys() - {"compute_loss"} | {"history", "stop_training"}:
             if not name.startswith("__"):
@@ -295,7 +295,7 @@ class Inspector:
                 self._has_edit |= use.kind == "edit"
 
     def _named(self, value: Any, use: Use) -> None:
-        """A global or a closure's variable. Of a Python module, only the member that is named is reached."""
+        """Inspect a global or a closure variable. If it is a Python module, inspect only the member that is named."""
         path = list(use.path)
         while path and isinstance(value, ModuleType):
             self.guards.watch_entry(vars(value), path[0])
@@ -331,7 +331,7 @@ class Inspector:
                 self._value(table[name])
 
     def _take_computed_names(self) -> bool:
-        """`getattr` may be given any text that is known, or the name of anything that the user's objects have."""
+        """Inspect every name that `getattr` might get: any known string, or any attribute of the user's objects."""
         if not self._lookups:
             return False
         names = set(filter(str.isidentifier, self._strings))
@@ -347,7 +347,7 @@ class Inspector:
         return bool(new)
 
     def _torch_function(self, name: str, *tables: Mapping[str, Any]) -> None:
-        """Someone may have replaced one of torch's functions, such as `functional.relu`."""
+        """Guard one of torch's functions, such as `functional.relu`, and inspect it if it has been monkey-patched."""
         for members in tables or (vars(torch), vars(functional)):
             if tables or callable(members.get(name)):
                 self.guards.watch_entry(members, name)

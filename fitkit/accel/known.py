@@ -28,7 +28,7 @@ class Trust(enum.Enum):
 
     FULL = enum.auto()
     READS_VALUES = enum.auto()  # harmless, unless it is handed a tensor, whose values it would read unseen
-    WATCHED = enum.auto()  # it can be replayed, but a real call may change something or see a rewritten tensor
+    WATCHED = enum.auto()  # replayable, but real calls must be checked for side effects, and are not rewritten
     NONE = enum.auto()
 
 
@@ -63,12 +63,12 @@ _BY_NAME = {
 }
 _STATELESS_LAYERS = ("activation", "loss", "pooling", "dropout", "flatten", "padding", "upsampling", "distance")
 _TORCH_LAYERS = ("torch.nn.modules.", "torch.nn.utils.parametriz", "einops.layers.")
-# Too large to read through, and their models log or keep state in every call.
+# These libraries are not inspected. They are too large, and their models log or keep state in every call.
 _OPAQUE = frozenset(["torch", "numpy", "fitkit", "transformers", "peft", "torch_geometric", "torchmetrics", "pandas"])
 
 
 def trust_in_name(name: str) -> Trust:
-    """For an attribute of a tensor or of any layer, since the bytecode does not say whose attribute it loads."""
+    """The trust in an attribute name. The bytecode does not show the owner, so it may be a tensor or any layer."""
     if name in _BY_NAME:
         return _BY_NAME[name]
     if name.startswith("__") or (hasattr(Tensor, name) and name.startswith("_")):
@@ -77,7 +77,7 @@ def trust_in_name(name: str) -> Trust:
 
 
 def trust_in(value: object) -> Trust | None:
-    """For a library's function or class. `None` if it is not one of those listed here."""
+    """The trust in a library's function or class, or `None` if it is not listed here."""
     if (entry := _listed().get(id(value))) is not None:
         return entry[1]
     if isinstance(value, np.ufunc) or (isinstance(value, type) and issubclass(value, np.number)):
@@ -138,7 +138,7 @@ def _is_installed(package: str) -> bool:
 
 @cache
 def _listed() -> dict[int, tuple[object, Trust]]:
-    """By identity, since not everything can be hashed. Each entry keeps its object, so no other takes the id."""
+    """The known objects by id, since some cannot be hashed. Each entry holds its object, so the id stays unique."""
 
     def of(owner: object, names: str) -> list[object]:
         return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]

@@ -31,7 +31,7 @@ _SAMPLERS = (
     torch_data.SubsetRandomSampler,
     torch_data.WeightedRandomSampler,
 )
-MOST_COPIES = 4  # of a data set that a callback changes, as progressive resizing does
+MOST_COPIES = 4  # times that a data set is copied, if a callback keeps changing it as progressive resizing does
 _FETCHING = [(kind, name) for kind in (TensorDataset, Subset) for name in ("__getitem__", "__getitems__")]
 
 
@@ -75,10 +75,10 @@ class UnwrappedLoader(Watched):
     def _unwrapped(self) -> "_LoaderArrays":
         loader: Any = self.plain.iterable
         if not self._is_plain():
-            raise Refusal("its batches come from your own loader, sampler, collate_fn or prepare, or lasting workers")
+            raise Refusal("it uses your own loader, sampler, collate_fn or prepare, or persistent workers")
         if is_torchvisions(loader.dataset) and self.plain.dist.size == 1:
             if not self._copies_left:
-                raise Refusal(self.refusal or "it keeps changing")
+                raise Refusal(self.refusal or "the data set keeps changing")
             left, self._copies_left = self._copies_left - 1, 0  # a refusal is final, since it may have cost a pass
             copy = VisionCopy(loader, round(self._passes * len(loader.batch_sampler.sampler)), self._room)
             self._copies_left, self.is_copy = left, True
@@ -87,7 +87,7 @@ class UnwrappedLoader(Watched):
             advice = ". If its items are always the same, pass cache=True to fit"
             raise Refusal(f"a {type(loader.dataset).__name__} is read item by item{advice}")
         if changes_with_training(tensors, self.plain.schema.module):
-            raise Refusal("training changes it")
+            raise Refusal("training changes this data")
         return _LoaderArrays(self.plain, tensors)
 
     def read(self) -> Iterator[tuple[Batch, bool]]:

@@ -13,7 +13,7 @@ from fitkit.data.forms import draw_seed
 
 BLOCK_ELEMENTS = 1 << 17
 MOST_BLOCK_STEPS = 256
-FEWEST_ELEMENTS = 1 << 12  # for a mask on its own, whose generator must first be seeded
+FEWEST_ELEMENTS = 1 << 12  # a smaller mask does not repay the cost of seeding a generator for it
 
 
 def suits_rate(rate: float) -> bool:
@@ -25,7 +25,7 @@ def suits_bernoulli(mask: Tensor, p: float = 0.5, *, generator: torch.Generator 
 
 
 def bernoulli_(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
-    """It follows from torch's generator alone, so checkpointing, which restores that, gets the same mask again."""
+    """Fill a mask from a seed that torch's generator gives, so that activation checkpointing can repeat it."""
     bits = np.random.PCG64DXSM(draw_seed(generator))
     return mask.copy_(_kept(bits, 1, mask.numel(), 1 - p).view(mask.shape))
 
@@ -41,7 +41,7 @@ def _words(size: int) -> int:
 
 
 class Masks:
-    """The dropout masks of one fit. Each follows from one key, its step and its place there, so a resume is exact."""
+    """The dropout masks of one fit. Each depends only on the key, step and order of use, so a resume is exact."""
 
     def __init__(self) -> None:
         self.key: int | None = None
@@ -57,7 +57,7 @@ class Masks:
         self.key, self.step = state["key"], state["step"]
 
     def supplier(self, shape: Sequence[int], rate: float, dtype: torch.dtype) -> "Supplier":
-        """For the next dropout of the step."""
+        """Make the supplier for the next dropout call of this step."""
         self.place += 1
         return Supplier(self, self.place, shape, rate, dtype)
 

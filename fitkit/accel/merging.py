@@ -16,10 +16,10 @@ from fitkit.accel.unseen_reads import UnseenReads
 from fitkit.data.arrays import ArraySource
 from fitkit.data.batch import leaves
 
-# All that a merged batch may allocate: about a CPU's cache, or enough to occupy a GPU.
+# The memory that a merged batch may allocate: about the size of a CPU's cache, or enough to keep a GPU busy.
 CPU_BYTES = 4 << 20
 DEVICE_BYTES = 128 << 20
-MOST_TRIED = 256  # rows, whose outputs are compared with those of a few of them alone
+MOST_TRIED = 256  # rows in the trial batch, a few of which are compared with their outputs in a small batch
 MOST_REMEMBERED = 1000
 PRIMES = (11, 13, 17, 19, 23)
 _SIZES = ("size", "shape", "stride", "N")  # the arguments through which an operator is told the number of rows
@@ -30,7 +30,7 @@ class Unmergeable(Exception):
 
 
 class _Probe(private.DispatchMode):
-    """Weighs what a forward pass allocates, and stops it before it mixes rows or changes the module.
+    """Measures what a forward pass allocates, and stops it before it mixes rows or changes the module.
 
     `rows` is a prime that divides no other size, so a tensor's size shows whether it has an entry per row.
     """
@@ -132,8 +132,8 @@ class Merger:
             if most < 2 * rows:
                 return 0
             stride = math.ceil(min(most, MOST_TRIED) / rows)  # each `stride`th row is then one of the few
-            in_company = leaves(self.forward(_sample(source, rows * stride)))
-        return most * all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_company, strict=True))
+            in_larger_batch = leaves(self.forward(_sample(source, rows * stride)))
+        return most * all(_are_close(part, whole[::stride]) for part, whole in zip(alone, in_larger_batch, strict=True))
 
     def _outline(self, source: ArraySource, form: str, count: int) -> int:
         if (form, count) not in self._outlines:

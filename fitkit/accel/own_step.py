@@ -12,7 +12,7 @@ from fitkit.objectives.forward import LossResult, Result
 
 
 class FusedOwnStep:
-    """All of it is the user's code, except for the updates, which take the fused kernels."""
+    """Runs the user's `train_step` as it is, but with fused kernels for its updates."""
 
     def __init__(self, plain: OwnStep, watch: UserCodeWatch) -> None:
         self.plain, self.watch = plain, watch

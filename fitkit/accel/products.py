@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fitkit._utils import private
 
-FEWEST_PRODUCTS = 3_000_000  # multiply-adds, below which oneDNN's start costs more than it saves
+FEWEST_PRODUCTS = 3_000_000  # multiply-adds, below which oneDNN's overhead costs more than it saves
 
 
 @cache
 def is_onednn_quicker() -> bool:
-    """Decided by the CPU and never by a timing, so that a seed always gives the same bits."""
+    """This depends on the CPU's model and never on a timing, so that a seed always gives the same bits."""
     info = Path("/proc/cpuinfo")
     is_amd = "AuthenticAMD" in (info.read_text("utf-8") if info.exists() else platform.processor())
     has_both = torch.backends.mkl.is_available() and private.onednn_linear is not None

@@ -30,7 +30,7 @@ class PureCode:
         attributes: The names that the user's code loads.
         has_user_code: False for torch's own layers and losses alone.
         is_certain: Whether every call is pure. If not, each real call must be `watched`, and may not be rewritten.
-        reads_values: Whether it has a function, such as NumPy's, that would read a tensor unseen if given one.
+        reads_values: Whether it uses a function, such as NumPy's, that can read a tensor without an operator.
         doubts: The lines that a pure call does not reach, each with the reason.
         writes: The lines that may change a guarded object.
         may_catch: Whether it may go on after an operator has failed.
@@ -53,7 +53,7 @@ class PureCode:
 
     @contextmanager
     def watched(self) -> Iterator[list[Refusal]]:
-        """Around a real call. Afterwards the list holds whatever showed that call not to be pure."""
+        """Trace a real call. Afterwards, the yielded list holds the reasons why the call was not pure, if any."""
         found: list[Refusal] = []
         in_doubt = {place.code for place in (*self.doubts, *self.writes)}
         written: list[Refusal] = []
@@ -68,8 +68,8 @@ class PureCode:
                 written.append(Refusal(self.writes[place], place))
             return trace
 
-        if in_doubt and sys.gettrace():  # a debugger must keep its place
-            found.append(Refusal("a debugger or another tracer is at work"))
+        if in_doubt and sys.gettrace():  # a thread has only one trace function, and a debugger needs it
+            found.append(Refusal("a debugger or another tracer, such as coverage.py, is running"))
         elif in_doubt:
             sys.settrace(trace)
         try:

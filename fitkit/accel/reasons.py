@@ -27,7 +27,7 @@ class Refusal(Exception):
 
 
 def running_line() -> Place | None:
-    """The innermost line under way that is neither torch's nor ours, within the call that a shortcut is making."""
+    """The innermost running line of the user's code, within the call that a shortcut is making."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__") != "fitkit.accel.trace_cache":
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "fitkit"):

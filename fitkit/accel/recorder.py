@@ -25,7 +25,7 @@ _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.devi
 class Recorder(private.DispatchMode):
     """Notes each operator that runs while it is entered. It holds no tensor, so memory is freed as usual.
 
-    `fixed` are the tensors that outlive a call, such as parameters. A replay reads them where they lie.
+    `fixed` are the tensors that outlive a call, such as parameters. A replay reads them in place.
 
     Attributes:
         refusal: Why a replay might differ from a real call, once that is known.
@@ -65,7 +65,7 @@ class Recorder(private.DispatchMode):
 
     @contextmanager
     def trusting(self) -> Iterator[None]:
-        """Around a call whose literals are plain numbers, and which looks at values only to check them."""
+        """Trust the enclosed call: its literals are plain numbers, and it reads values only to validate them."""
         self._is_trusting = True
         try:
             yield
@@ -125,9 +125,9 @@ class Recorder(private.DispatchMode):
         self._nodes.append(node)
 
     def _may_come_from_tensors(self, literal: Tensor) -> bool:
-        """torch reads a Python list of one-element tensors, as in `x[[n - 1 for n in lengths]]`, unseen.
+        """Whether a literal might hold values that were read from one-element tensors.
 
-        So a list counts as a literal only while there is no such tensor that it could have been made from.
+        torch converts a list of those, as in `x[[n - 1 for n in lengths]]`, without calling an operator.
         """
         candidates = [*self._values.values(), *self._fixed.values()]
         return literal.ndim > 0 and any(

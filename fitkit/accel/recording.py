@@ -35,7 +35,7 @@ class OtherBranch(Exception):
 
 
 class Expectation:
-    """Stands for an operator from which Python learnt a yes, a no or a whole number, and checks it in each replay."""
+    """An operator that returned a bool or an int to Python. Each replay checks that it returns the same one."""
 
     def __init__(self, operator: Callable[..., Any], expected: int, place: Place | None) -> None:
         self.operator, self.expected, self.place = private.entry_point(operator), expected, place

@@ -22,7 +22,7 @@ MOST_FORMS = 256
 
 
 class _Known(NamedTuple):
-    """How a call went, whose arrays had the same types and shapes."""
+    """What an earlier call set up, for later calls whose arrays have the same types and shapes."""
 
     plain: InferencePass[Any]
     compute: FastCompute
@@ -44,8 +44,8 @@ class Turns:
 class Repeated(Generic[T]):
     """Keeps the recordings of one kind of call. A call gives the same bits whether or not it is the first.
 
-    Small arrays of a form that has been seen need none of the work of finding out what they are. Their values are
-    checked as always, and they go to the module as one batch.
+    Small arrays with the shapes and dtypes of an earlier call skip the set-up of a pass. Their values are still
+    checked, and they go to the module as one batch.
     """
 
     def __init__(self, enabled: bool, turns: Turns) -> None:
@@ -57,7 +57,7 @@ class Repeated(Generic[T]):
         return Repeated, (self.enabled, self.turns)
 
     def __call__(self, data: object, options: Hashable, open_pass: OpenPass[T]) -> T:
-        """`options` holds all else on which the pass depends, or is `None` if that must be opened anew."""
+        """`options` is a key for everything but `data` that affects the pass. With `None`, no set-up is reused."""
         with self.turns.lock:
             if self._is_running:  # a metric or the module has called the model again
                 return open_pass(Accelerator(self.enabled))()
@@ -89,7 +89,7 @@ class Repeated(Generic[T]):
         dtypes = [column.dtype for column in table.columns]
         if len(self._known) >= MOST_FORMS:
             self._known.clear()
-        may_be_ids = table.schema.keeps_integers and dtypes[0].is_floating_point  # which must be checked
+        may_be_ids = table.schema.keeps_integers and dtypes[0].is_floating_point  # a full pass checks those
         is_as_given = [column.shape for column in table.columns] == [each.shape for each in arrays]
         if is_as_given and not (may_be_ids or table.schema.preprocessor.is_on):
             run.plain.source = OneBatch(Batch(None))  # the user's arrays are not kept

@@ -19,8 +19,8 @@ from fitkit.accel.recording import Expectation, OtherBranch, Recording, values_i
 from fitkit.data.batch import leaves
 
 CHECK_INTERVAL_GROWTH = 16  # replays 1, 16, 256 and so on are checked
-MOST_MISSES = 0.4  # of the calls
-ROUNDING = 1e-3  # of a tensor's largest value: a GPU's sums differ by less from call to call
+MOST_MISSES = 0.4  # the share of calls that may take another branch before the replay is dropped
+ROUNDING = 1e-3  # relative to a tensor's largest value; a GPU's sums vary by less than this between calls
 
 
 class Replay:
@@ -54,7 +54,7 @@ class Replay:
         written, written_memory = recording.written(), recording.written_memory()
         self._written_inputs = [value in written for value in recording.inputs]
         self.changes_state = bool(written_memory) or any(self._written_inputs)
-        # Every buffer too, in case an operator writes to one without declaring it.
+        # All buffers are included, in case an operator writes to one without declaring it.
         self._state = [
             t.detach() for t in fixed if type(t) is not nn.Parameter or private.storage_id(t) in written_memory
         ]
@@ -80,7 +80,7 @@ class Replay:
         return self._calls >= self._next_check or (bool(self._unvaried) and bool(self._varied(inputs)))
 
     def survives_a_miss(self) -> bool:
-        """Count a call that took another branch, and say whether the replay still pays."""
+        """Count a call that took another branch, and say whether the replay is still worth keeping."""
         self._misses += 1
         return self._misses <= 4 + self._calls * MOST_MISSES
 
@@ -114,7 +114,7 @@ class Replay:
         return result
 
     def _trial(self, inputs: list[Tensor], rng: RNGState) -> list[object]:
-        """All that one replay returns or changes. The changes are undone."""
+        """Run one replay, and return its results and everything that it changed. The changes are then undone."""
         copies = [t.clone() if is_written else t for t, is_written in zip(inputs, self._written_inputs, strict=True)]
         try:
             with values_kept(self._state):

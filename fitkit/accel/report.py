@@ -22,7 +22,9 @@ def of_source(name: str, source: FastSource) -> Shortcut:
         how = "read once, and kept" if source.is_copy else "read as arrays"
         return Shortcut(name, source.refusal is None, source.refusal or how)
     is_read_ahead = isinstance(source, ReadAhead)
-    return Shortcut(name, is_read_ahead, "read many batches at a time" if is_read_ahead else "training changes it")
+    return Shortcut(
+        name, is_read_ahead, "read many batches at a time" if is_read_ahead else "training changes this data"
+    )
 
 
 def of_step(step: FastStep | FusedOwnStep) -> Iterator[Shortcut]:
@@ -32,7 +34,7 @@ def of_step(step: FastStep | FusedOwnStep) -> Iterator[Shortcut]:
         yield Shortcut("replayed steps", False, "train_step is your own code, and runs as it is")
     swaps = step.swaps
     why_not = swaps.reason or (
-        "none suits this network and CPU" if swaps.were_on else "the network is too small to gain"
+        "none of them suits this network and CPU" if swaps.were_on else "the network is too small to gain"
     )
     yield Shortcut(
         "quicker kernels", bool(swaps.used), f"for {', '.join(sorted(swaps.used))}" if swaps.used else why_not

@@ -71,9 +71,9 @@ class Rewrites(TorchFunctionMode):
         return result
 
     def in_usual_layout(self, tensor: Tensor) -> Tensor:
-        """The tensor as the plain operators would have laid it out. That copy takes its place for good.
+        """The tensor as the plain operators would have laid it out. The copy replaces it for the rest of the call.
 
-        So no view of a channels-last tensor ever exists, and a write in place reaches every later reader.
+        That way no view of a channels-last tensor ever exists, and a write in place reaches every later reader.
         """
         if tensor in self._stand_ins or tensor not in self._relaid:
             return self._latest(tensor)

@@ -90,7 +90,7 @@ class Watched(FastSource):
 
 
 class ResidentTables:
-    """Copies of small tables, converted and on the device. They are given up once the user's code has run."""
+    """Copies of small tables, converted and on the device. They are dropped once the user's code has run."""
 
     def __init__(self, watch: UserCodeWatch) -> None:
         self._watch = watch

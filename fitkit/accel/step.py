@@ -22,7 +22,8 @@ from fitkit.engine.accumulation import MicroBatch
 from fitkit.engine.step import TrainStep
 from fitkit.objectives.forward import Result
 
-# Of code that was not pure, since an inspection takes longer than a small step. The gap grows while it stays so.
+# Impure code is inspected again only after some plain steps, since an inspection takes longer than a small step.
+# The gap doubles each time that the code is still impure.
 FEWEST_PLAIN_STEPS, MOST_PLAIN_STEPS = 32, 1024
 
 
@@ -109,9 +110,9 @@ class FastStep:
         return self._gap
 
     def _can_share(self, micro: MicroBatch) -> bool:
-        """A replay gives the gradient of the whole loss, which is then scaled, and so rounds in its own way."""
+        """Whether a micro-batch may be replayed. A replay scales the finished gradient, which rounds differently."""
         if self.plain.setup.objective.has_several_means(micro.batch):
-            self.cache.refusal = "accumulate weighs each output's loss by itself"
+            self.cache.refusal = "under accumulate, each output's loss needs its own weight"
         elif self.cache.code and not self.cache.code.is_certain:
             self.cache.refusal = "under accumulate, every line that it can reach must be known to be harmless"
         else:
@@ -150,7 +151,7 @@ class FastStep:
 def _inspect(plain: TrainStep, parameters: list[nn.Parameter]) -> PureCode:
     setup = plain.setup
     if plain.scaler or plain.parallel or setup.options.torch_compile:
-        raise Refusal("it does not combine with fp16, torchrun or torch_compile")
+        raise Refusal("replays do not combine with fp16, torchrun or torch_compile")
     parameters[:] = plain.parameters()
     return inspect_loss(setup, parameters)
 

@@ -1,6 +1,6 @@
 """Quicker kernels for a few of torch's operators on the CPU, for any module.
 
-They stand in below autograd, which still derives the backward pass, and whose own products are swapped too.
+They are registered below autograd, so it still derives the backward pass, whose operators are swapped too.
 Each gives the shape, the strides and, to rounding, the values of the plain operator.
 """
 
@@ -27,7 +27,7 @@ _thread = threading.local()
 
 
 class Swap(NamedTuple):
-    """A kernel, and the test of whether it suits some arguments. That looks at no values."""
+    """A kernel, and the test of whether it suits some arguments. The test reads no values."""
 
     name: str
     suits: Callable[..., bool]
@@ -64,7 +64,7 @@ class Swaps:
     def __init__(self, module: nn.Module, device: torch.device, is_compiled: bool = False) -> None:
         self.module, self.were_on = module, False
         self.used: set[str] = set()
-        self.reason = None if device.type == "cpu" else "they are for the CPU"
+        self.reason = None if device.type == "cpu" else "they run only on the CPU"
         if is_compiled or any(map(private.is_compiled, module.modules())):
             self.reason = "torch.compile chooses the kernels"
         self._parameter_bytes: int | None = None
@@ -73,7 +73,7 @@ class Swaps:
         return private.with_own_kernels() if self.suit(batch) else _OFF
 
     def suit(self, batch: Batch) -> bool:
-        """Tiny work has nothing to swap, and would only pay for the question."""
+        """Whether to switch the swaps on for this batch. Tiny work gains nothing, and would pay for their dispatch."""
         x = batch[0]
         size = x.nbytes if type(x) is Tensor and x.layout is torch.strided else _bytes_of(x)
         if (self._parameter_bytes or self._weigh()) * size <= TINY or self.reason:

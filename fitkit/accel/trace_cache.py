@@ -22,12 +22,12 @@ from fitkit.accel.watch import UserCodeWatch
 from fitkit.data.batch import Batch, leaves, map_leaves, map_tensors, with_leaves
 
 FREE_RECORDINGS = 6
-CALLS_PER_RECORDING = 100  # one costs about ten plain calls, so changing shapes or settings lose little
+CALLS_PER_RECORDING = 100  # a recording costs about ten plain calls, so this bounds the time that they can waste
 MOST_RECORDINGS = 32
 MOST_DROPPED = 3  # recordings of a branch that turned out to be rarely taken
-# The check of a replay costs a whole call, and a large call has little Python to save. It must first be made often.
+# Checking a replay costs a whole call, and a large call saves little, so it is recorded only after many repeats.
 BYTES_PER_EARLIER_CALL = 1 << 20
-# With a larger batch or set of gradients, Python is no cost worth saving, and a check would hold two of each.
+# With a larger batch or set of gradients, Python's overhead is negligible, and a check would double the memory.
 MOST_BYTES = 64 << 20
 _BYTES = attrgetter("nbytes")
 
@@ -90,7 +90,7 @@ class TraceCache:
         return self.code is not None
 
     def has_only_inert_replays(self) -> bool:
-        """Whether there are replays, and no call of their shapes writes to anything that lasts or draws a number."""
+        """Whether every shape seen has a replay, and none of those changes state, branches or draws random numbers."""
         return len(self._replays) == len(self._seen) > 0 and all(replay.is_inert for replay in self._replays.values())
 
     def __call__(self, batch: Batch) -> Any:
@@ -119,7 +119,7 @@ class TraceCache:
     def _inspect(self) -> None:
         try:
             if self.device.type not in ("cpu", "cuda"):
-                raise Refusal("it is for the CPU and CUDA")
+                raise Refusal("replays need the CPU or CUDA")
             self.code = code = self.inspect()
         except Refusal as refusal:
             self.code, self.refusal = None, str(refusal)
@@ -134,7 +134,7 @@ class TraceCache:
             self._is_rewritten = code.has_layer(nn.Conv2d) and not self._has_own_path(code)
 
     def _has_own_path(self, code: PureCode) -> bool:
-        """In eval mode, attention has a path of its own, which it leaves under a mode for torch's functions."""
+        """Whether attention may take its fast path for eval mode, which any TorchFunctionMode would switch off."""
         return self.masks is None and code.has_layer(nn.MultiheadAttention)
 
     def _forget(self) -> None:
@@ -157,16 +157,12 @@ class TraceCache:
         del self._replays[key]
         self._dropped += 1
         self._can_record &= self._dropped < MOST_DROPPED
-        self.refusal = str(
-            Refusal(
-                "it, or a layer that it calls, goes by a value of a tensor that keeps changing", replay.first_branch
-            )
-        )
+        self.refusal = str(Refusal("it branches on a value of a tensor that keeps changing", replay.first_branch))
 
     def real_call(
         self, batch: Batch, recorder: Recorder | None = None, function: Callable[[Batch], Any] | None = None
     ) -> Any:
-        """Another `function` may only add to the work of the cache's own."""
+        """Run the Python code itself. A `function` must call the cache's own, and add nothing but pure work."""
         code, function = self.code, function or self.function
         assert code is not None
         if not code.is_certain:
@@ -204,7 +200,7 @@ class TraceCache:
             self.refusal = "it is so large that a replay would save nothing"
             return False
         if self._seen[key] * BYTES_PER_EARLIER_CALL < self.parameter_bytes + sum(map(_BYTES, inputs)):
-            self.refusal = "the fit is too short for a recording of this size to pay"
+            self.refusal = "the fit is too short for a recording of this size to save time"
             return False
         return True
 

@@ -1,4 +1,4 @@
-"""Noticing that code reads a tensor's values by a way that passes through no operator."""
+"""Noticing that code reads a tensor's values without calling an operator."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ _MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tens
 
 
 class Listener(Protocol):
-    """A mode that watches operators, and must hear of what passes it by."""
+    """A dispatch mode, which sees only operators and so must be told of other reads."""
 
     def refuse(self, reason: str) -> None: ...
 

@@ -34,7 +34,7 @@ _POINTWISE = (
     "ToPureTensor",
 )
 _TRANSFORMS = (*_POINTWISE, "Resize", "CenterCrop", "Grayscale", "RGB", "Pad", "Identity", "Lambda")
-FEWEST_READINGS = 2  # of each item, for a copy to pay that is made item by item
+FEWEST_READINGS = 2  # a copy that is made item by item saves time only if each item is read this often
 
 
 class _Drawn(Exception):
@@ -75,7 +75,7 @@ class VisionCopy:
         weakref.finalize(self, room.give_back, sum(tensor.nbytes for tensor in tensors))
 
     def looks_unchanged(self) -> bool:
-        """Quick enough for each step. It does not look into arrays and long lists."""
+        """A check that is quick enough for each step, since it does not look into arrays and long lists."""
         return self._guards.check() is Change.NOTHING
 
     def is_unchanged(self) -> bool:
@@ -189,7 +189,7 @@ def _is_fixed(function: object, inspector: Inspector) -> bool:
 
 
 def _stack_unless_random(items: list[Any]) -> list[Tensor]:
-    """This runs where the items were read, so in a worker too, whose generator must still be as it was seeded."""
+    """Stack items, unless reading them drew from torch's generator. As a `collate_fn`, this runs in workers too."""
     untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
     if not torch.equal(torch.get_rng_state(), untouched):
         raise _Drawn

@@ -1,4 +1,4 @@
-"""Which fits can be stacked. Each function gives the reason why one cannot, or `None`."""
+"""Which fits can be stacked. The `why_not` functions return the reason why a fit cannot be, or `None`."""
 
 from collections.abc import Iterable
 
@@ -14,17 +14,17 @@ from fitkit.data.forms import DEFAULT_BATCH_SIZE
 from fitkit.engine.loop import FitLoop
 from fitkit.objectives.metric_functions import PerBatch
 
-# These treat each weight by itself, and keep nothing but a count of steps and a value or two for each weight.
+# These update each weight independently of the others, so one optimizer can serve a matrix of many fits' weights.
 OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad)
 STEP_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_optimizer_step")
 MOST_WORK = 1 << 24  # the bytes of the parameters times the rows of a batch
 MOST_DATA_BYTES = 48 << 20
-TOO_FEW = "too few other fits were like it, or too few steps were left, for a stack to pay"
+TOO_FEW = "too few other fits were like it, or too few steps were left, for a stack to save time"
 TOO_LARGE = "it is so large that a stack would save nothing"
 
 
 def is_small(module: nn.Module) -> bool:
-    """Whether it might be stacked at the usual batch size."""
+    """Whether a module is small enough to be stacked at the default batch size."""
     return _is_little_work(tensors_of(module).values(), DEFAULT_BATCH_SIZE)
 
 
@@ -38,20 +38,21 @@ def data_bytes(loop: FitLoop) -> int:
 
 
 def why_not_at_all(loop: FitLoop) -> str | None:
+    """Check what is known before the fit has trained."""
     setup, options, train = loop.setup, loop.setup.options, loop.data.train
     reasons = {
         "compile was given fast=False": not options.fast,
-        "it is for the CPU and one process": setup.device.type != "cpu" or loop.dist.size > 1,
-        "it does not combine with train_step, augment, accumulate, precision, torch_compile or steps_per_epoch": (
+        "stacks need the CPU and a single process": setup.device.type != "cpu" or loop.dist.size > 1,
+        "stacks do not combine with train_step, augment, accumulate, precision, torch_compile or steps_per_epoch": (
             options.has_own_step or options.augment or options.accumulate > 1 or options.precision
         )
         or (options.torch_compile or loop.config.steps_per_epoch),
-        "it needs arrays, with a label in every row": type(train) is not ReadAhead
+        "stacks need arrays, with a label in every row": type(train) is not ReadAhead
         or train.plain.table.has_ignored_rows,
         "its data is too large to copy into a stack": data_bytes(loop) > MOST_DATA_BYTES,
         "a callback, a scheduler or the display acts on each batch": any(map(loop.callbacks.hooks, STEP_HOOKS)),
         "a metric must see each batch": any(isinstance(each, PerBatch) for each in setup.objective.metrics.values()),
-        "it needs one optimizer, which is exactly SGD, Adam, AdamW, RMSprop or Adagrad": (
+        "stacks need one optimizer, which is exactly SGD, Adam, AdamW, RMSprop or Adagrad": (
             len(setup.optimizers.by_glob) > 1 or type(setup.optimizers.first) not in OPTIMIZERS
         ),
     }
@@ -59,7 +60,7 @@ def why_not_at_all(loop: FitLoop) -> str | None:
 
 
 def why_not_now(loop: FitLoop, step: FastStep) -> str | None:
-    """Once the fit has trained, and so has made its lazy layers."""
+    """Check the module and the optimizer. Call this after an epoch, when lazy layers have their weights."""
     cache, optimizer = step.cache, loop.setup.optimizers.first
     if not cache.is_pure() or cache.code is None:
         return cache.refusal

@@ -16,11 +16,11 @@ from fitkit.accel.stacking.weights import layout_of
 from fitkit.data.batch import leaves
 
 MOST_MEMBERS = 128
-MOST_BYTES = 256 << 20  # of the fits that are under way together
+MOST_BYTES = 256 << 20  # held by all the fits that are under way at once
 FEWEST_MEMBERS = 4
-FEWEST_STEPS = 1500  # over all members, to earn back a stack's recordings
+FEWEST_STEPS = 1500  # summed over all members; fewer would not repay the time spent on recording
 FREE_STACKS, EPOCHS_PER_STACK = 6, 8  # so that a member which keeps changing is not stacked anew each time
-FEWEST_LIVE, SPARE_ROWS = 0.6, 8  # of a stack's rows; a few that train for nobody cost less than a new stack
+FEWEST_LIVE, SPARE_ROWS = 0.6, 8  # rebuilding a stack costs more than computing a few unused rows
 
 
 def fit_together(
@@ -28,7 +28,8 @@ def fit_together(
 ) -> None:
     """Run as many fits as may be in memory at once. The others are left in `openings`.
 
-    With a `refusal`, they run one by one. `show` is told how many fits' worth the unfinished ones have done.
+    With a `refusal`, they run one by one. After each stacked epoch, `show` gets the summed progress of the
+    unfinished fits, where a whole fit counts as 1.
     """
     members: list[Member] = []
     templates, room = Templates(), MOST_BYTES
@@ -36,7 +37,7 @@ def fit_together(
         try:
             for opening in openings:
                 members.append(member := Member(opening, refusal))
-                _signature(member, templates)  # one that is refused finishes now, and holds no memory meanwhile
+                _signature(member, templates)  # a fit that is refused runs to its end here, which frees its memory
                 room -= member.bytes or MOST_BYTES
                 members = [each for each in members if not each.is_done]
                 if len(members) == MOST_MEMBERS or room <= 0:
@@ -51,7 +52,7 @@ def fit_together(
 
 
 def _signature(member: Member, templates: Templates) -> Hashable:
-    """Equal for members that can share a stack. It is kept until the member trains again."""
+    """A key that is equal for members that can share a stack. It is cached until the member trains again."""
     if not member.is_done and member.signature is None:
         try:
             member.describe()
@@ -65,7 +66,7 @@ def _signature(member: Member, templates: Templates) -> Hashable:
 
 
 def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
-    """Those that can share a stack, in an order that puts equal batch sizes side by side."""
+    """Group the members by signature, and order each group so that equal batch sizes are adjacent."""
     alike: dict[Hashable, list[Member]] = defaultdict(list)
     taken: set[torch.Tensor] = set()
     for member in members:
@@ -80,7 +81,7 @@ def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
 
 
 def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], object]) -> None:
-    """Until all have finished, or have left the stack and wait for another."""
+    """Train one group as a stack, until each member has finished or has left to wait for another stack."""
     steps = sum((each.loop.config.epochs - each.loop.position.epoch + 1) * len(each.sizes()[0]) for each in members)
     refusal = TOO_FEW if len(members) < FEWEST_MEMBERS or steps < FEWEST_STEPS else None
     if any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members):
@@ -93,12 +94,12 @@ def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], 
         except Refusal as error:
             refusal = str(error)
             break
-        except (RuntimeError, IndexError):  # such as BCELoss's on NaN; alone, it shows whose fault that is
+        except (RuntimeError, IndexError):  # as from BCELoss on NaN; training alone shows which fit is at fault
             for member in list(stack.live.values()):
-                member.go_on(False)
+                member.resume(False)
             break
         for row, member in list(stack.live.items()):
-            member.go_on(row not in diverged)
+            member.resume(row not in diverged)
         after_epoch()
     for member in list(stack.live.values()) if stack else members:
         if refusal:

@@ -24,14 +24,14 @@ from fitkit.engine.position import Position
 from fitkit.objectives.accumulator import MetricAccumulator, Totals
 from fitkit.outcome import STACKED, Shortcut
 
-MOST_DEFERRED_STEPS = 48  # which take about as long as a recording and its checks
-COPIES_OF_WEIGHTS = 12  # with gradients, optimizer state, and the snapshots of those
+MOST_DEFERRED_STEPS = 48  # a recording and its checks take about as long as this many plain steps
+COPIES_OF_WEIGHTS = 12  # an estimate that counts gradients, optimizer state and snapshots
 EPOCH_HOOKS = ("on_epoch_begin", "on_validation_begin", "on_validation_end", "on_epoch_end", "on_train_end")
 _NOT_OPTIONS = ("params", "param_names")
 
 
 class _Modes(Modes):
-    """Nothing has touched the flags while it `is_idle`."""
+    """Skips `train` while `is_idle`, since no code that could change a layer's mode runs between stacked epochs."""
 
     is_idle = False
 
@@ -41,7 +41,7 @@ class _Modes(Modes):
 
 
 class _Guard(FiniteGuard):
-    """The stack looks after the weights while it `is_idle`."""
+    """Does nothing while `is_idle`, since the stack then saves and checks the weights of all members at once."""
 
     is_idle = False
 
@@ -54,100 +54,102 @@ class _Guard(FiniteGuard):
 
 
 def _settings(read: Callable[[], dict[str, float]], position: Position, guard: _Guard) -> dict[str, float]:
+    """The settings cannot change while the member is idle, so they are not read again."""
     return position.settings if guard.is_idle else read()
 
 
 class Member:
-    """Runs the fit's own loop. It trains alone until its module and optimizer have settled, and after any change.
+    """Runs the fit's own loop. It trains alone at first, and for one epoch after its module or optimizer changes.
 
     Attributes:
         refusal: Why it trains alone from now on.
         sources: The training data, and the validation data if a stack can score that.
         layouts: The structure of their batches.
-        tensors: All that its loss reads, apart from the batch.
-        trained: The parameters of each group that get gradients.
-        kin: Equal for members that do the same operations with the same numbers, so that one recording serves all.
+        tensors: The tensors that its loss reads, apart from the batch.
+        trained: The parameters that get gradients, as one list for each parameter group that has any.
+        recording_key: Equal for members that do the same operations with the same numbers, and can share a recording.
         signature: Equal for members that can share a stack.
-        orders: Those of the rows in the coming epoch, which the members of a stack share.
-        held: The stack's copies of what `read` gave, which the user's code may have outdated.
-        validation: What a stack has found for this epoch's validation.
+        orders: The shuffled row orders of the coming epoch. Members of a stack share this, to draw each order once.
+        copies: The stack's copies of `data_and_constants()`, kept to notice if the user's code changes the originals.
+        validation: The totals of this epoch's validation, if the stack has computed them.
+        leave: Takes it out of its stack. It is `None` while the member is in none.
     """
 
     def __init__(self, opening: AbstractContextManager[OpenFit | None], refusal: str | None) -> None:
         self.refusal, self.is_done = refusal, False
-        self.held: list[Tensor] = []
+        self.copies: list[Tensor] = []
         self.validation: Totals | None = None
         self.leave: Callable[[], None] | None = None
-        self.stacked_epochs = self.stacks = self.company = self._runs = self.bytes = 0
+        self.stacked_epochs = self.stacks = self.largest_stack = self._runs = self.bytes = 0
         self.sources: list[ReadAhead] = []
         self.layouts: list[Batch] = []
         self.tensors: list[Tensor] = []
         self.trained: list[list[Tensor]] = []
         self._trained_groups: list[int] = []
-        self.kin: Hashable = None
+        self.recording_key: Hashable = None
         self.signature: Hashable = None
         self.orders: dict[Hashable, Tensor | None] = {}
         self._known: list[object] | None = None
         self._rng: dict[str, Any] | None = None
-        self._life = self._live(opening)
-        self.go_on(None)
+        self._fit = self._run_fit(opening)
+        self.resume(None)
 
     @property
     def share_done(self) -> float:
-        """Of its epochs, while it is under way."""
+        """The share of its epochs that are complete, or 0 once it has finished."""
         return 0 if self.is_done else self.loop.position.completed_epochs / self.loop.config.epochs
 
-    def go_on(self, is_trained: bool | None) -> None:
-        """Finish the epoch, training it alone unless it `is_trained`, and run to the next pause or to the end."""
+    def resume(self, has_trained: bool | None) -> None:
+        """Run to the next pause or to the end. The paused epoch is trained alone, unless a stack `has_trained` it."""
         self.signature = None
         # The generators belong to the process. A stacked epoch draws only its order, for which the loop seeds them.
-        if self._rng and (self.runs_user_code or not is_trained):
+        if self._rng and (self.runs_user_code or not has_trained):
             self.loop.rng.load_state_dict(self._rng)
         try:
-            self._life.send(is_trained)
+            self._fit.send(has_trained)
         except StopIteration:
             self.is_done = True
             return
-        if self.runs_user_code or not is_trained:
+        if self.runs_user_code or not has_trained:
             self._rng = self.loop.rng.state_dict()
 
     def finish_alone(self, refusal: str) -> None:
         self.refusal = refusal
-        self.go_on(False)
+        self.resume(False)
 
     def abort(self, error: BaseException) -> None:
-        """End the fit because of another's error, so that its end hooks run."""
+        """End this fit after an error in another one, so that its `on_train_end` hooks still run."""
         with suppress(Exception, KeyboardInterrupt):
-            self._life.throw(KeyboardInterrupt() if isinstance(error, KeyboardInterrupt) else RuntimeError(error))
+            self._fit.throw(KeyboardInterrupt() if isinstance(error, KeyboardInterrupt) else RuntimeError(error))
 
-    def data(self, place: int, count: int | None = None) -> Batch:
-        """The first rows of one of the `sources`, or all."""
-        source, weigh = self.sources[place].plain, self.loop.class_weights
+    def data(self, split: int, count: int | None = None) -> Batch:
+        """The first `count` rows of the training (0) or validation (1) data, or all of them."""
+        source, weigh = self.sources[split].plain, self.loop.class_weights
         rows = source.rows_at(slice(0, count or source.rows))
         batch = source.table.as_batch([column.take(rows, copy=False) for column in source.table.columns])
-        return weigh(batch) if weigh and not place else batch
+        return weigh(batch) if weigh and not split else batch
 
-    def accumulator(self, place: int) -> MetricAccumulator:
-        return cast(Evaluator, self.val_pass.plain).accumulator if place else self.loop.metrics
+    def accumulator(self, split: int) -> MetricAccumulator:
+        return cast(Evaluator, self.val_pass.plain).accumulator if split else self.loop.metrics
 
     def sizes(self) -> list[list[int]]:
         return [source.plain.sizes for source in self.sources]
 
-    def form_of(self, place: int) -> str | None:
-        """Equal for members whose batches can go together, if that is one of their `sources`."""
-        if place >= len(self.sources):
+    def form_of(self, split: int) -> str | None:
+        """A key that is equal for members whose batches can be stacked. It is `None` if there is no such source."""
+        if split >= len(self.sources):
             return None
-        source = self.sources[place].plain
+        source = self.sources[split].plain
         columns = [(column.shape[1:], column.dtype) for column in source.table.columns]
-        return repr((self.layouts[place], columns, source.steps))
+        return repr((self.layouts[split], columns, source.steps))
 
     def constants(self) -> list[Tensor]:
         """Those of its `tensors` that training does not change. They may be shared with other models."""
         own = {*self.loop.setup.module.buffers(), *chain(*self.trained)}
         return [tensor for tensor in self.tensors if tensor not in own or not tensor.numel() or is_expanded(tensor)]
 
-    def read(self) -> list[Tensor]:
-        return [*leaves([self.data(place) for place in range(len(self.sources))]), *self.constants()]
+    def data_and_constants(self) -> list[Tensor]:
+        return [*leaves([self.data(split) for split in range(len(self.sources))]), *self.constants()]
 
     def options(self) -> list[dict[str, Any]]:
         """The optimizer's options for each group in `trained`."""
@@ -158,7 +160,7 @@ class Member:
         ]
 
     def describe(self) -> None:
-        """Before it joins a stack."""
+        """Fill in `sources`, `layouts`, `tensors` and `recording_key`, before it joins a stack."""
         assert self.step.cache.code is not None
         guards, objective = self.step.cache.code.guards, self.loop.setup.objective
         val = self.val_pass and self.val_pass.source
@@ -171,16 +173,16 @@ class Member:
         heads = [(name, head.declared, head.spec) for name, head in objective.heads.by_name.items()]
         places = {tensor: place for place, tensor in enumerate(self.tensors)}
         groups = [[places.get(parameter) for parameter in group] for group in self.trained]
-        self.kin = guards.outline(), repr((heads, groups, self.layouts, bool(objective.metrics)))
+        self.recording_key = guards.outline(), repr((heads, groups, self.layouts, bool(objective.metrics)))
 
-    def settle(self) -> None:
-        """Take the present module and optimizer as those to compare with."""
+    def remember_state(self) -> None:
+        """Note the present state of the module and the optimizer, so that a later change can be noticed."""
         self.loop.step.before_user_code()
         self._known, self._runs = self._state(), self.accelerator.watch.runs
 
-    def _live(self, opening: AbstractContextManager[OpenFit | None]) -> Generator[None, bool | None, None]:
+    def _run_fit(self, opening: AbstractContextManager[OpenFit | None]) -> Generator[None, bool | None, None]:
         with opening as opened:
-            if opened is None:  # it has run by other means
+            if opened is None:  # the fit has already run, as when the model overrides `fit`
                 return
             self.loop, self.accelerator = opened
             loop, module = self.loop, self.loop.setup.module
@@ -197,8 +199,8 @@ class Member:
                         loop.end_epoch()
             finally:
                 self.leave_stack()
-                loop.evaluators.by_prefix.clear()  # which would keep this member in a reference cycle
-                note = f"{self.stacked_epochs:,} of {loop.position.epoch:,} epochs, in a stack of {self.company}"
+                loop.evaluators.by_prefix.clear()  # `_validate` would keep this member in a reference cycle
+                note = f"{self.stacked_epochs:,} of {loop.position.epoch:,} epochs, in a stack of {self.largest_stack}"
                 if not self.stacked_epochs:
                     note = (
                         self.refusal
@@ -224,13 +226,16 @@ class Member:
         loop.read_settings = partial(_settings, loop.read_settings, loop.position, self._guard)
 
     def _can_pause(self) -> bool:
+        """Whether nothing that a stack relies on has changed since `remember_state`."""
         if self.refusal or self._known is None:
             return False
         code = self.step.cache.code
         if self._runs == self.accelerator.watch.runs and code and not code.guards.has_drifted():
             return True
         self._runs = self.accelerator.watch.runs
-        return self._state() == self._known and (not self.held or all(map(torch.equal, self.held, self.read())))
+        return self._state() == self._known and (
+            not self.copies or all(map(torch.equal, self.copies, self.data_and_constants()))
+        )
 
     def _pause(self) -> Generator[None, bool | None, bool | None]:
         loop, orders = self.loop, self.orders
@@ -242,13 +247,14 @@ class Member:
             orders |= {key: self.sources[0].order} if self.leave else {}
         self.accelerator.threads.restore()
         self.loop.stopwatch.switch("waiting")
-        is_trained = yield
+        has_trained = yield
         self.loop.stopwatch.switch("other")
-        if is_trained and has_order:
+        if has_trained and has_order:
             loop.batches.skip_pass()
-        return is_trained
+        return has_trained
 
     def _count_epoch(self) -> None:
+        """Advance the counters as `train_epoch` would have, after a stack has trained the epoch."""
         loop, steps = self.loop, self.loop.batches.length or 0
         loop.position.step += steps
         loop.position.batch += steps
@@ -278,7 +284,7 @@ class Member:
             groups = [[p for p in group["params"] if p.grad is not None] for group in loop.setup.optimizers.groups]
             self.trained = [group for group in groups if group]
             self._trained_groups = [number for number, group in enumerate(groups) if group]
-            self.settle()
+            self.remember_state()
 
     def _validate(self) -> dict[str, float]:
         found, self.validation = self.validation, None
@@ -293,11 +299,11 @@ class Member:
             self.leave()
             self._guard.is_idle = self._modes.is_idle = False
             self._guard.save()
-            self.settle()
-        self.leave, self.held, self.validation, self.orders = None, [], None, {}
+            self.remember_state()
+        self.leave, self.copies, self.validation, self.orders = None, [], None, {}
 
     def _state(self) -> list[object]:
-        """It changes with the code, with what that reads, and with the objects that the optimizer works on."""
+        """A value that differs after any change to the code, to what the code reads, or to the optimizer's tensors."""
         cache, optimizer = self.step.cache, self.loop.setup.optimizers.first
         states = [value for state in optimizer.state.values() for value in state.values()]
         groups = [(*map(id, group["params"]), bool(group.get("momentum"))) for group in optimizer.param_groups]

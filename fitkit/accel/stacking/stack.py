@@ -21,7 +21,7 @@ from fitkit.objectives.accumulator import Totals
 
 
 class Stack:
-    """Members with one signature. One that has left keeps its row, which goes on training for nobody.
+    """Members with one signature. The row of a member that has left is still computed, but is ignored.
 
     Attributes:
         live: The members that are still in it, by their rows.
@@ -32,27 +32,28 @@ class Stack:
         self.weights, self._orders = Weights(members), dict[Hashable, Tensor | None]()
         has_alike_validation = len(members[0].sources) > 1 and len({member.form_of(1) for member in members}) == 1
         make_step = partial(StackedStep, self.weights, self.live, templates)
-        self.passes = [Pass(members, place, make_step) for place in range(1 + has_alike_validation)]
+        self.passes = [Pass(members, split, make_step) for split in range(1 + has_alike_validation)]
         for row, member in self.live.items():
             del member.sources[len(self.passes) :]
             if not member.runs_user_code:
-                self.weights.lend(row)
-            member.held = [part for each in self.passes for part in each.data_of(row)]
-            member.held += [constant[row] for constant in self.weights.constants]
+                self.weights.move_in(row)
+            member.copies = [part for each in self.passes for part in each.data_of(row)]
+            member.copies += [constant[row] for constant in self.weights.constants]
             member.leave, member.orders = partial(self._release, row), self._orders
-            member.stacks, member.company = member.stacks + 1, max(member.company, len(members))
-            member.settle()
+            member.stacks += 1
+            member.largest_stack = max(member.largest_stack, len(members))
+            member.remember_state()
 
     def train_epoch(self) -> set[int]:
-        """Returns the rows that stopped being finite. Those are as they were before, as all are after an error."""
+        """Return the rows that diverged. Their weights are rolled back, as are those of all rows after an error."""
         watched = [row for row, member in self.live.items() if member.runs_user_code]
         for row in watched:
-            self.weights.lend(row)
+            self.weights.move_in(row)
         try:
             return self._train_epoch()
         finally:
             for row in watched:
-                self.weights.give_back(row)
+                self.weights.move_out(row)
 
     def _train_epoch(self) -> set[int]:
         start, before = perf_counter(), self.weights.snapshot()
@@ -101,30 +102,30 @@ class Stack:
             return {}
 
     def _release(self, row: int) -> None:
-        self.weights.give_back(row)
+        self.weights.move_out(row)
         del self.live[row]
 
 
 class Pass:
-    """The batches of all members, for training (`place` 0) or validation (1). Equal data is held once.
+    """The batches of all members, for training (`split` 0) or validation (1). Equal data is held once.
 
     Attributes:
         plan: For each batch number, the runs of members whose batches begin at one row and have one size.
     """
 
-    def __init__(self, members: Sequence[Member], place: int, make_step: Callable[..., StackedStep]) -> None:
-        self._make_step = partial(make_step, place)
+    def __init__(self, members: Sequence[Member], split: int, make_step: Callable[..., StackedStep]) -> None:
+        self._make_step = partial(make_step, split)
         distinct: list[list[Tensor]] = []
         self._spans: list[slice] = []
         for member in members:
-            own = leaves(member.data(place))
+            own = leaves(member.data(split))
             same = next((n for n, each in enumerate(distinct) if all(map(torch.equal, each, own))), len(distinct))
             distinct += [own] * (same == len(distinct))
             self._spans.append(slice(first := sum(len(each[0]) for each in distinct[:same]), first + len(own[0])))
         self._columns = [torch.cat(parts) for parts in zip(*distinct, strict=True)]
         self._firsts = torch.tensor([[span.start] for span in self._spans])
-        self._sources = [member.sources[place] for member in members]
-        self._scorer = Scorer(members, place)
+        self._sources = [member.sources[split] for member in members]
+        self._scorer = Scorer(members, split)
         self._in_order = torch.arange(max(source.plain.rows for source in self._sources))
         self.plan: list[list[tuple[slice, slice]]] = []
         sizes = [source.plain.sizes for source in self._sources]
@@ -137,7 +138,7 @@ class Pass:
         return [column[self._spans[row]] for column in self._columns]
 
     def run(self, live: Mapping[int, Member], after_batch: Callable[[], None]) -> dict[int, Totals]:
-        """One pass, and what it gives for each live member."""
+        """Make one pass over the data, and return the totals of each live member."""
         orders = [self._in_order if source.order is None else source.order for source in self._sources]
         places = {order: place for place, order in enumerate(dict.fromkeys(orders))}  # many members share one
         rows = pad_sequence([*places], batch_first=True)[[places[order] for order in orders]] + self._firsts

@@ -1,4 +1,4 @@
-"""One batch of each of many members, as one replay that is checked against a member's real call."""
+"""One replay that computes a batch for each of many members, and its check against their real calls."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,17 +25,17 @@ NEGLIGIBLE = 1e-6  # the gradient of a model that has converged is nothing but r
 
 
 class Templates:
-    """Makes one template for all members of a kin, for each form of batch."""
+    """A cache with one template for each `Member.recording_key`, split and shape of batch."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Template] = {}
 
-    def of(self, member: Member, place: int, inputs: list[Tensor]) -> Template:
-        key = member.kin, place, tuple((part.shape, part.dtype) for part in inputs)
+    def of(self, member: Member, split: int, inputs: list[Tensor]) -> Template:
+        key = member.recording_key, split, tuple((part.shape, part.dtype) for part in inputs)
         if key not in self._made:
             inputs = [part.clone() for part in inputs]
             recorder = Recorder(inputs, member.tensors)
-            if (recording := recorder.finish(real_call(member, place, inputs, 1, recorder))) is None:
+            if (recording := recorder.finish(real_call(member, split, inputs, 1, recorder))) is None:
                 raise Refusal(str(recorder.refusal))
             template = Template(recording, member.tensors)
             if not {*template.written}.isdisjoint(member.constants()):
@@ -44,30 +44,30 @@ class Templates:
         return self._made[key]
 
 
-def real_call(member: Member, place: int, inputs: list[Tensor], number: int, recorder: Recorder | None = None) -> Any:
-    """What batch `number` of the epoch adds to the means, and its gradients. The call leaves no trace."""
+def real_call(member: Member, split: int, inputs: list[Tensor], number: int, recorder: Recorder | None = None) -> Any:
+    """Return one member's results and gradients for batch `number` of the epoch, leaving the member unchanged."""
     objective, step = member.loop.setup.objective, member.step
-    cache = member.val_pass.compute.cache if place else step.cache
+    cache = member.val_pass.compute.cache if split else step.cache
 
     def function(batch: Batch) -> Any:
-        result = cache.function(batch) if place else cache.function(batch)[0]
+        result = cache.function(batch) if split else cache.function(batch)[0]
         scored = result, target_of(batch) if objective.metrics else None, objective.count(batch, result)
-        if not place and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
+        if not split and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
             raise Refusal("a parameter has a gradient in only some batches, or is not in the optimizer")
-        return scored, [] if place else [[p.grad for p in group] for group in member.trained]
+        return scored, [] if split else [[p.grad for p in group] for group in member.trained]
 
-    with _without_trace(member), member.val_pass.plain.evaluating() if place else torch.enable_grad():
+    with _without_trace(member), member.val_pass.plain.evaluating() if split else torch.enable_grad():
         if not cache.is_pure():
             raise Refusal(str(cache.refusal))
         step.masks.step, step.masks.place = step.masks.step + number, 0
-        return cache.real_call(with_leaves(member.layouts[place], inputs), recorder, function)
+        return cache.real_call(with_leaves(member.layouts[split], inputs), recorder, function)
 
 
 class StackedStep:
-    """Serves some rows of a stack at one size of batch.
+    """The forward and backward pass of a run of adjacent members, at one batch size.
 
     Attributes:
-        layout: The structure of its results, with the form of each in its place.
+        layout: The structure of its results, with a description of each tensor's shape and dtype as the leaves.
     """
 
     def __init__(
@@ -75,15 +75,15 @@ class StackedStep:
         weights: Weights,
         live: Mapping[int, Member],
         templates: Templates,
-        place: int,
+        split: int,
         rows: slice,
         inputs: list[Tensor],
     ) -> None:
-        self._gradients, self._live, self.place, self.rows = weights.gradients, live, place, rows
+        self._gradients, self._live, self.split, self.rows = weights.gradients, live, split, rows
         # A member that has left may have changed since, so any live one stands in for it.
         members = [live.get(row) or next(iter(live.values())) for row in range(rows.start, rows.stop)]
         examples = [part[0] for part in inputs]
-        recorded = [templates.of(member, place, examples) for member in members]
+        recorded = [templates.of(member, split, examples) for member in members]
         self.layout = map_leaves(partial(_form, inputs[0].shape[1]), recorded[0].output[0])
         dropouts = zip(*(template.suppliers for template in recorded), strict=False)
         self._masks = [_Masks(suppliers, weights.members[rows]) for suppliers in dropouts]
@@ -100,7 +100,7 @@ class StackedStep:
         weights.restore(before)
 
     def __call__(self, inputs: list[Tensor], step: int, number: int) -> list[Any]:
-        """This is batch `number` of an epoch, and the stack's `step`th."""
+        """Compute batch `number` of the epoch. `step` counts the batches since the stack was made."""
         self._calls += 1
         masks = [each.of(step, number) for each in self._masks]
         if self._calls < self._next_check:
@@ -109,9 +109,9 @@ class StackedStep:
         live = [row for row in self._live if self.rows.start <= row < self.rows.stop]
         real = {
             row: real_call(
-                self._live[row], self.place, [part[row - self.rows.start].clone() for part in inputs], number
+                self._live[row], self.split, [part[row - self.rows.start].clone() for part in inputs], number
             )
-            for row in (live if self._calls == 1 and not self.place else live[-1:])
+            for row in (live if self._calls == 1 and not self.split else live[-1:])
         }
         parts: list[Any] = self.run(*inputs, *masks)
         for row, (scored, gradients) in real.items():
@@ -124,7 +124,7 @@ class StackedStep:
 
 
 class _Masks:
-    """Those of one dropout: for each member, what its own supplier would give."""
+    """The masks of one dropout layer for all members. Each gets the mask that it would get when training alone."""
 
     def __init__(self, suppliers: Sequence[Supplier], members: Sequence[Member]) -> None:
         self.suppliers, self.masks, first = suppliers, [member.step.masks for member in members], suppliers[0]

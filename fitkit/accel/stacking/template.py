@@ -1,4 +1,4 @@
-"""One member's recording with all that is its own as inputs, and that recording over many members at once."""
+"""Turning one member's recording into a function of its weights, and running that for many members with vmap."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fitkit.accel.recording import Expectation, Node, Recording, Value, replace_
 from fitkit.accel.stacking.admission import TOO_LARGE
 
 aten = torch.ops.aten
-MOST_BYTES = 1 << 20  # that one member's call makes
+MOST_BYTES = 1 << 20  # allocated by one member's call
 SHARED_MEMORY = "some of its tensors share their memory"
 # The factors of these may differ between members, as those of l1 and label_smoothing do.
 _SCALING = (aten.mul.Tensor, aten.mul.Scalar)
@@ -27,9 +27,10 @@ class Template:
     """A recording whose inputs are the batch, the dropout masks, and then the member's `tensors`.
 
     Attributes:
-        bytes: What one call makes, and `kept_bytes` what the means and metrics keep of that.
-        factors: The number that each of some nodes multiplies by, under the node's place.
-        signature: Equal for templates that differ only in those, and in their rates of dropout.
+        bytes: The memory that one call allocates.
+        kept_bytes: The part of that which is kept for the means and metrics.
+        factors: The constant factor of each node that multiplies by a number, by the node's index.
+        signature: Equal for templates that differ only in their factors and dropout rates.
     """
 
     def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
@@ -83,14 +84,16 @@ def stacked(
     outs: list[Tensor],
     finish: Callable[[Any], Any],
 ) -> Callable[..., Any]:
-    """A function of each member's batch and masks, such as `inputs`, which it may change as a real call would.
+    """Record the templates under vmap, and return a function of the members' batches and masks.
+
+    Recording makes one call on `inputs`, which may change them and `tensors` as a real call would.
 
     Args:
         templates: One for each member.
         inputs: Each has the members along its first axis, as all results do.
-        tensors: Likewise. The function reads them where they lie.
+        tensors: The members' weights and buffers, stacked likewise. The function reads them in place.
         outs: The tensors that `finish` writes to.
-        finish: Is given the template's output, and recorded too.
+        finish: A function of the template's output, whose operators are recorded too.
     """
     first = templates[0]
     if any(each.signature != first.signature for each in templates):
@@ -128,7 +131,7 @@ def _attention_dropout(node: Node) -> float:
 def _check(nodes: list[Node], made: int) -> None:
     for node in nodes:
         if isinstance(node.operator, Expectation):
-            raise Refusal("it goes by a value of a tensor", node.operator.place)
+            raise Refusal("it branches on a value of a tensor", node.operator.place)
         is_seeded = node.has_tag(torch.Tag.nondeterministic_seeded)
         if is_seeded and ("attention" not in str(node.operator) or _attention_dropout(node)):
             raise Refusal("it draws other random numbers than the masks of ordinary dropout")

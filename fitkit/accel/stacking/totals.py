@@ -20,24 +20,24 @@ from fitkit.objectives.meter import Meter
 
 
 class Scorer:
-    """Takes the named metrics of alike members together, and leaves any others to each member."""
+    """Computes the named metrics of many members in one call where it can. Otherwise each member computes its own."""
 
-    def __init__(self, members: Sequence[Member], place: int) -> None:
-        self._meters = [member.accumulator(place).meter for member in members]
-        self._runs = runs_of([(member.sources[place].plain.rows, _kin(member)) for member in members])
+    def __init__(self, members: Sequence[Member], split: int) -> None:
+        self._meters = [member.accumulator(split).meter for member in members]
+        self._runs = runs_of([(member.sources[split].plain.rows, _metrics_key(member)) for member in members])
 
     def totals(self, result: dict[str, Any], target: Any, counts: Any, live: Mapping[int, Member]) -> dict[int, Totals]:
         """Each tensor has the members along its first axis, and the rows or the batches along its second."""
         values = {name: whole.tolist() for name, whole in result.items() if name not in NOT_LOGGED}
         counts = {name: each.tolist() for name, each in counts.items()} if type(counts) is dict else counts.tolist()
         found: dict[int, Totals] = {}
-        for members, (length, kin) in self._runs:
+        for members, (length, key) in self._runs:
             rows = [row for row in range(members.start, members.stop) if row in live]
             pair = map_tensors(
                 itemgetter((members, slice(length))), (result.get("output"), result.get("target", target))
             )
             meter = self._meters[rows[0]] if rows else None
-            scores = _scores(meter, pair) if meter and kin and len(rows) > 2 else None
+            scores = _scores(meter, pair) if meter and key and len(rows) > 2 else None
             for row in rows:
                 found[row] = Totals(
                     {name: each[row] for name, each in values.items()},
@@ -48,12 +48,12 @@ class Scorer:
         return found
 
 
-def _kin(member: Member) -> object:
-    """Equal for members whose metrics are one function of outputs and targets. `None` for a member that has no kin."""
+def _metrics_key(member: Member) -> object:
+    """A key that is equal for members whose metrics are the same function. `None` if it must be scored alone."""
     metrics, heads = member.loop.setup.objective.metrics, member.loop.setup.objective.heads
     if member.runs_user_code or any(isinstance(each, Scaler) for each in heads.encoders.values()):
         return None
-    return member.kin, [*metrics.items()], [head.has_ignored for head in heads.by_name.values()]
+    return member.recording_key, [*metrics.items()], [head.has_ignored for head in heads.by_name.values()]
 
 
 def _scores(meter: Meter, pairs: Pair) -> list[dict[str, float]] | None:
@@ -64,7 +64,7 @@ def _scores(meter: Meter, pairs: Pair) -> list[dict[str, float]] | None:
 
     found = None
     meter.reset()
-    with suppress(RuntimeError, ValueError), private.quiet_vmap():  # a metric may go by values, as of ignored labels
+    with suppress(RuntimeError, ValueError), private.quiet_vmap():  # vmap fails if a metric selects rows by value
         found = torch.vmap(sums)(*leaves(pairs))
     meter.reset()
     if not found:

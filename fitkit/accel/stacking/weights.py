@@ -18,13 +18,13 @@ ALL_ROWS = slice(None)
 
 
 def layout_of(member: Member) -> str:
-    """Equal for members whose tensors can lie side by side, and be updated by one optimizer."""
+    """A key that is equal for members whose tensors can be stacked, and updated by one optimizer."""
     optimizer, trained = member.loop.setup.optimizers.first, list(chain(*member.trained))
     places = {tensor: place for place, tensor in enumerate(member.tensors)}
     if not trained or not places.keys() >= {*trained} or any(each.dtype is torch.bfloat16 for each in places):
-        raise Refusal("it has bfloat16 tensors, or trains none of the module's")
+        raise Refusal("it has bfloat16 tensors, or the optimizer does not train the module's own parameters")
     if {(p.dtype, p.is_contiguous()) for p in trained} not in ({(torch.float32, True)}, {(torch.float64, True)}):
-        raise Refusal("it needs contiguous weights that are all float32 or all float64")
+        raise Refusal("stacks need contiguous weights that are all float32 or all float64")
     states = {
         repr([(k, v.item() if k == "step" else v is None) for k, v in optimizer.state.get(p, {}).items()])
         for p in trained
@@ -36,7 +36,7 @@ def layout_of(member: Member) -> str:
 
 
 class Weights:
-    """Each member's tensors have a place in the rows of larger ones. While they are lent, they lie there.
+    """Matrices with a row for each member. Between `move_in` and `move_out`, a member's tensors are views of its row.
 
     Attributes:
         tensors: Those of `Member.tensors`, each with the members along a new first axis.
@@ -46,11 +46,11 @@ class Weights:
     def __init__(self, members: Sequence[Member]) -> None:
         self.members, first = members, members[0]
         states = [each.loop.setup.optimizers.first.state for each in members]
-        self._places: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in members]  # a tensor, its home, its view
-        self._lent: set[int] = set()
+        self._places: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in members]  # (tensor, own memory, view)
+        self._moved_in: set[int] = set()
         self._matrices: list[Tensor] = []
         self._groups: list[tuple[Tensor, dict[str, Tensor]]] = []
-        of_first: dict[Tensor, Tensor] = {}
+        stacked: dict[Tensor, Tensor] = {}
         for rows in zip(*(each.trained for each in members), strict=True):
             state = {
                 key: self._joined([[own[p][key] for p in row] for own, row in zip(states, rows, strict=True)])
@@ -58,12 +58,12 @@ class Weights:
                 if value is not None
             }
             self._groups.append((matrix := self._joined(rows), state))
-            of_first |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
+            stacked |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
         constants, self._checked = set(first.constants()), [matrix for matrix, _ in self._groups]
         self.tensors, self.constants = list[Tensor](), list[Tensor]()
         for row in zip(*(each.tensors for each in members), strict=True):
-            if row[0] in of_first:
-                self.tensors.append(of_first[row[0]])
+            if row[0] in stacked:
+                self.tensors.append(stacked[row[0]])
             elif row[0] in constants:
                 self.constants.append(torch.stack(row).detach())
                 self.tensors.append(self.constants[-1])
@@ -94,7 +94,7 @@ class Weights:
         self._steps += steps
 
     def show_gradients(self, row: int, copy: bool = False) -> None:
-        """Put a member's own in `.grad`."""
+        """Put a member's row of the gradients in its parameters' `.grad`."""
         for group, matrix in zip(self.members[row].trained, self.gradients, strict=True):
             for parameter, part in zip(group, _views(matrix, row, group), strict=True):
                 parameter.grad = part.clone() if copy else part
@@ -107,22 +107,22 @@ class Weights:
             matrix[rows] = saved[rows]
 
     def diverged(self) -> set[int]:
-        """A sum that overflows counts too. Alone, that member then finds that it is sound."""
+        """The rows whose sum is not finite. If a sum has merely overflowed, the member carries on by itself."""
         sums = [matrix.sum(dim=1) for matrix in self._checked]
         return set(sum(sums[1:], sums[0]).isfinite().logical_not().nonzero().flatten().tolist())
 
-    def lend(self, row: int) -> None:
-        if row not in self._lent:
-            for tensor, home, view in self._places[row]:
-                tensor.data = view.copy_(home)
-            self._lent.add(row)
+    def move_in(self, row: int) -> None:
+        if row not in self._moved_in:
+            for tensor, own, view in self._places[row]:
+                tensor.data = view.copy_(own)
+            self._moved_in.add(row)
 
-    def give_back(self, row: int) -> None:
-        """To the memory that they came with, of which the user's code may hold views."""
-        if row in self._lent:
-            for tensor, home, view in self._places[row]:
-                tensor.data = home.copy_(view)
-            self._lent.remove(row)
+    def move_out(self, row: int) -> None:
+        """Move a member's tensors back to their original memory, since the user's code may hold views of it."""
+        if row in self._moved_in:
+            for tensor, own, view in self._places[row]:
+                tensor.data = own.copy_(view)
+            self._moved_in.remove(row)
             self.show_gradients(row, copy=True)
 
     def _joined(self, rows: Sequence[Sequence[Tensor]]) -> Tensor:
@@ -160,6 +160,6 @@ def _parts(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _views(matrix: Tensor, row: int, like: Sequence[Tensor]) -> list[Tensor]:
-    """Through NumPy each gets a storage of its own, by which the recorder tells a member's tensors apart."""
+    """Views of one row. Going through NumPy gives each its own storage, by which the recorder tells them apart."""
     array, start = matrix.numpy()[row], 0
     return [torch.from_numpy(array[start : (start := start + t.numel())].reshape(t.shape)) for t in like]
