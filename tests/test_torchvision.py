@@ -156,7 +156,7 @@ def test_an_array_that_does_not_hold_bytes_is_left_to_the_loader(tmp_path):
 
 def test_a_transform_that_is_not_the_same_for_each_pixel_is_left_to_the_loader(tmp_path):
     means = torch.linspace(0, 1, 28).view(1, 28, 1)  # one for each line of the image
-    dataset = mnist(tmp_path, T.Compose([T.ToTensor(), T.Normalize([0.0], [1.0])]))
+    dataset = mnist(tmp_path, T.Compose([T.ToTensor(), v2.Normalize([0.0], [1.0])]))
     dataset.transform.transforms[1].mean = means
     (found, shortcut), (expected, _) = batches_seen(dataset, True), batches_seen(dataset, False)
     assert_same_batches(found, expected)
