@@ -141,7 +141,7 @@ def test_r2_of_constant_targets_is_that_of_sklearn(error, expected):
 def test_r2_goes_on_from_the_sums_of_a_version_1_checkpoint():
     truth = torch.randn(20, 1, dtype=torch.float64) + 5
     guess = truth + 0.5 * torch.randn(20, 1)
-    head = model(Echo(), loss="mse")._setup.objective.heads.sole
+    head = model(Echo(), loss="mse").train_setup.objective.heads.sole
     tracker, early = NamedTracker("r2", head, torch.device("cpu")), truth[:12]
     tracker.load_state_dict({"sums": ((guess - truth)[:12].square().sum(0), early.sum(0), early.square().sum(0), 12)})
     tracker.update(guess[12:], truth[12:])

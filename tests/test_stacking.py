@@ -226,7 +226,7 @@ def test_members_that_stop_early_leave_the_stack(stacks):
 @pytest.mark.parametrize("loss", ["mse", "bce"])
 def test_a_member_that_diverges_spoils_no_other(loss):
     def make():
-        ending = [nn.Sigmoid()] * (loss == "bce")  # whose loss raises on NaN
+        ending = [nn.Sigmoid()] * (loss == "bce")
         return model(nn.Sequential(nn.Linear(5, 1), *ending), "sgd", loss, lr=0.01)
 
     wild = {"wild": {"weight_decay": 1000.0}}

@@ -73,7 +73,7 @@ EDITS = {
     "getattr of layers": lambda m: vars(m.module).update(fc1=lambda x: x * random.random()),
     "hasattr check": lambda m: setattr(m.module, "norm", torch.tanh),
     "table made once": lambda m: setattr(m.module, "table", torch.ones(16)),
-    "loss object": lambda m: setattr(m._setup.objective.functions[""], "gamma", 0.0),
+    "loss object": lambda m: setattr(m.train_setup.objective.functions[""], "gamma", 0.0),
     "compute loss with a teacher": lambda m: (m.teacher.weight.data.neg_(), setattr(m, "temperature", 0.5)),
 }
 

@@ -279,7 +279,7 @@ class FitLoop:
         reasons: dict[type, StopReason] = {KeyboardInterrupt: "interrupted", FloatingPointError: "diverged"}
         reason: StopReason = reasons.get(type(error), "interrupted" if self.signals.has_delivered else "error")
         self.history.stop_reason = reason
-        # Weights that are no longer finite can also cause other errors, such as BCELoss's range check.
+        # Weights that are no longer finite can also cause other errors, such as a range check in a loss.
         if not self.guard.is_intact() or (self.position.batch and reason == "diverged"):
             self.guard.restore()
             for optimizer in self.setup.optimizers:

@@ -94,7 +94,7 @@ def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], 
         except Refusal as error:
             refusal = str(error)
             break
-        except (RuntimeError, IndexError):  # as from BCELoss on NaN; training alone shows which fit is at fault
+        except (RuntimeError, IndexError):  # as from a user's loss on NaN; training alone shows which fit is at fault
             for member in list(stack.live.values()):
                 member.resume(False)
             break
