@@ -122,4 +122,4 @@ def _next_step(train: Points, val_loss: float, is_comparable: bool) -> str:
     if not train or not is_comparable:
         return ". Try fit(eval_train=True), for a training loss that compares with it"
     gap = f", with training loss at {train[-1][1]:.4g}"
-    return f"{gap}. Try {'more regularization' if train[-1][1] < 0.8 * val_loss else 'a larger model'}"
+    return f"{gap}. Try {'more regularization' if train[-1][1] < val_loss - 0.2 * abs(val_loss) else 'a larger model'}"

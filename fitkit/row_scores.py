@@ -59,17 +59,18 @@ class RowScores:
         scaled = [name for name, encoder in objective.heads.encoders.items() if isinstance(encoder, Scaler)]
         return objective.name, objective.loss_options(), scaled, getattr(objective.custom_loss, "__qualname__", None)
 
-    def constant_loss(self) -> float | None:
-        """The loss of the best prediction that is the same for every row, where that can be worked out."""
+    def constant_loss(self, output_name: str | None = None) -> float | None:
+        """The loss of the best constant prediction, where that can be computed: for one output, or in total."""
         whole = as_one(self.batches, self.sizes)
         if whole is None or self.objective.custom_loss:
             return None
         device = next(iter(self.objective.parameters().values())).device
         output, target, weight = map_tensors(lambda part: part.to(device), whole)
         losses = [
-            (head.declared.weight, constant_loss(head, Batch(None, part, weight), of_head))
+            (1.0 if output_name else head.declared.weight, constant_loss(head, Batch(None, part, weight), of_head))
             for head, of_head, part in self.objective.by_head(output, target)
             if isinstance(of_head, Tensor)
+            and (not output_name or head is self.objective.heads.by_name.get(output_name))
         ]
         known = [factor * loss for factor, loss in losses if loss is not None]
         return sum(known) if known and len(known) == len(losses) else None

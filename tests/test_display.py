@@ -14,6 +14,8 @@ from torch import nn
 import fitkit
 from fitkit import History
 from fitkit.display import progress
+from fitkit.display.changes import plot_changes
+from fitkit.display.plots import plot_spread
 from fitkit.display.screens import TerminalScreen
 
 DATA = classes()
@@ -197,3 +199,21 @@ def test_the_long_labels_of_a_grid_are_wrapped_and_stay_whole(monkeypatch):
 def test_last_weights_that_are_also_the_best_are_called_so(capsys):
     fit(model(), DATA, DATA, 2, [Script([2.0, 1.0])], verbose=1)
     assert "Kept the last weights, which were the best (val_loss 1.0000)." in capsys.readouterr().out
+
+
+def test_a_large_sweep_names_its_baseline_and_its_best_variants():
+    groups = {
+        f"v{level}": [History({"val_loss": [50.0, level + seed]}) for seed in (0, 1)] for level in range(40, 0, -1)
+    }
+    axes = plot_spread(groups, ["val_loss"], "sweep.png", None, ranking=list(reversed(groups))).axes[0]
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["v40", *(f"v{n}" for n in range(6, 0, -1))]
+    assert len(axes.get_lines()) == 40 and not axes.collections
+
+
+def test_one_huge_change_does_not_hide_the_others():
+    rows = [
+        {"variant": "v", "verdict": "worse", "change": c, "change_low": c / 2, "change_high": 2 * c} for c in (1, 2)
+    ]
+    assert plot_changes(rows, "val_loss", 1, "a.png", None).axes[0].get_xscale() == "linear"
+    rows.append(rows[0] | {"change": 1e4, "change_high": 2e4})
+    assert plot_changes(rows, "val_loss", 1, "a.png", None).axes[0].get_xscale() == "symlog"

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sk
-from support import batches, classes, fit, model, network
+from support import batches, classes, fit, model, network, with_forward
 from test_preprocessing import TwoHeads, lazy, people
 from torch import nn
 from torch.nn import functional as F
@@ -439,3 +439,15 @@ def test_a_stopper_watches_rows_that_are_set_aside_from_a_loader(form):
     assert len(fits) == 4 and "too good" not in str(report)
     for trained, watched in fits:
         assert len(watched) == 20 and trained | watched == set(y.tolist()) and not trained & watched
+
+
+def test_underfitting_is_judged_on_the_output_that_is_monitored():
+    X, y = classes(200)
+
+    def two_heads():
+        net = with_forward(lambda self, x: {"kind": self.b(x), "price": self.a(x)[:, 0]})
+        return model(net, loss={"kind": "cross_entropy", "price": "mse"}, lr=1e-4, metrics={"kind": ["accuracy"]})
+
+    data, options = (X, {"kind": y, "price": 200 + X[:, 0]}), {"vary": {"lr": [0.05]}, "epochs": 5}
+    assert compare(two_heads, data, 0.2, monitor="val_accuracy/kind", **options).best_variant == "lr=0.05"
+    assert compare(two_heads, data, 0.2, **options).rows[1]["verdict"] == "underfits"

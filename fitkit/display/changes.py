@@ -1,6 +1,7 @@
 """Each variant's change from the baseline, with its interval."""
 
 import math
+import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 
 from fitkit._utils.types import AxesLike, PathLike
 from fitkit.display.figures import GREY, PALETTE, dress, panels, save
+from fitkit.display.plots import LOG_SCALE_RATIO
 from fitkit.display.text import printable
 
 LABEL_WIDTH = 32
@@ -32,8 +34,14 @@ def plot_changes(
         axes.text(1.02, place, row["verdict"], color=colour, va="center", transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(rows)), ["\n".join(lines) for lines in labels], parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
+    reaches = [max(abs(row["change_low"]), abs(row["change_high"])) for row in rows]
+    reaches = [reach for reach in reaches if 0 < reach < math.inf]
+    if reaches and max(reaches) > LOG_SCALE_RATIO * (usual := statistics.median_low(reaches)):
+        axes.set_xscale("symlog", linthresh=10 ** math.ceil(math.log10(usual)))  # or the others would shrink to dots
+        axes.locator_params("x", numticks=5)
+    else:
+        axes.locator_params("x", nbins=5)
     axes.xaxis.set_major_formatter("{x:g}")  # a shared factor such as 1e6 would run into the label
-    axes.locator_params("x", nbins=5)
     dress(axes, "", "")
     better = "lower" if sign > 0 else "higher"
     axes.set_xlabel(f"change in {printable(monitor)} from the baseline ({better} is better)", parse_math=False)

@@ -19,6 +19,7 @@ from fitkit.optim.settings import TABLE
 MOST_MARKED_CHANGES = 4  # a setting that changes more often gets a panel instead
 MOST_NAMED_LINES = 14
 MOST_BANDS = 6  # more of them would hide the lines
+MOST_COLOURED = 12
 LOG_SCALE_RATIO = 20
 _STOPS = {
     "early_stopping": "early stop",
@@ -67,28 +68,45 @@ def draw(
 
 
 def plot_spread(
-    groups: Mapping[str, Sequence[History]], names: Sequence[str], path: PathLike | None, ax: AxesLike
+    groups: Mapping[str, Sequence[History]],
+    names: Sequence[str],
+    path: PathLike | None,
+    ax: AxesLike,
+    ranking: Sequence[str],
 ) -> Figure:
-    """For each group of runs, the mean curve. With few groups, each has a band of one standard deviation."""
+    """Draw the mean curve of each group of runs. The first group is the baseline.
+
+    Few groups each get a band of one standard deviation. Of many, only the first in the `ranking` are named.
+    """
     histories = [history for group in groups.values() for history in group]
     _layout(histories, names, True)  # refuses a name that was never logged
-    has_bands = len(groups) <= MOST_BANDS
-    legend_width = 0.065 * min(max(map(len, groups)), 60) * math.ceil(len(groups) / LEGEND_ROWS)  # in inches
+    baseline, *others = groups
+    if len(groups) > MOST_COLOURED:
+        best = [label for label in ranking if label in others][:MOST_BANDS]
+        others = [label for label in others if label in best]
+    named = {
+        baseline: "black",
+        **dict(zip(others, (c for c in colours(MOST_COLOURED) if c != "#000000"), strict=False)),
+    }
+    has_bands, legend_width = len(groups) <= MOST_BANDS, 0.065 * min(max(map(len, named)), 60)  # in inches
     figure, all_axes = panels(len(names), ax, in_pyplot=path is None, extra_width=max(0, legend_width - 1.5))
     for axes, name in zip(all_axes, names, strict=True):
         means: list[float] = []
-        for (label, group), colour in zip(groups.items(), colours(len(groups)), strict=True):
-            shown = shortened(label, 60) if ax is not None or axes is all_axes[0] else None
+        for label, group in groups.items():
             curves = [dict(history.points(name)) for history in group]
             # Only as far as every run went: a mean over the survivors would mislead.
             epochs = [epoch for epoch in (curves[0] if curves else ()) if all(epoch in c for c in curves)]
-            if epochs:
-                values = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
-                mean, spread = values.mean(axis=0), values.std(axis=0, ddof=min(1, len(curves) - 1))
-                _line(axes, list(zip(epochs, mean, strict=True)), color=colour, **labelled(shown))
-                if has_bands:
-                    axes.fill_between(epochs, mean - spread, mean + spread, color=colour, alpha=0.18, linewidth=0)
-                means += mean.tolist()
+            if not epochs:
+                continue
+            values = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
+            mean, spread = values.mean(axis=0), values.std(axis=0, ddof=min(1, len(curves) - 1))
+            style: dict[str, Any] = {"color": named.get(label, "#CCCCCC"), "zorder": 2 + (label in named)}
+            is_in_legend = label in named and (ax is not None or axes is all_axes[0])
+            _line(axes, list(zip(epochs, mean, strict=True)), **style, **labelled(shortened(label, 60) * is_in_legend))
+            if has_bands:  # kept above the lowest run, or it could fall below zero on a logarithmic axis
+                low = np.maximum(mean - spread, values.min(axis=0))
+                axes.fill_between(epochs, low, mean + spread, color=style["color"], alpha=0.15, linewidth=0)
+            means += mean.tolist()
         _scale(axes, max(len(history.epoch) for history in histories), means)
         y_label = f"{name} (mean{' ± s.d.' * has_bands} over seeds)"
         dress(axes, "epoch" * (ax is not None or axes is all_axes[-1]), y_label)

@@ -32,6 +32,8 @@ class Summary:
                 if outputs is not None:
                     rows[-1].insert(3, "; ".join(outputs.get(layer, ["not called"])))
         caption = f"{count_of(self.total, 'parameter')}, {self.trainable:,} trainable."
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            caption += " Lazy layers are not counted until they have seen data, as in summary(X)."
         header = ["layer", "type", "shapes", *["output"] * (outputs is not None), "parameters"]
         self._table = Table(header, rows, caption, text_columns=len(header) - 1)
 

@@ -142,14 +142,14 @@ class Trial(NamedTuple):
     """One fit. Its scores are in eval mode, of the weights that it ended with, and are missing if it diverged.
 
     Attributes:
-        constant_loss: That of the best constant prediction on its training rows, where that is known.
+        against_constant: Its training loss and that of the best constant prediction, if known, for each logged loss.
     """
 
     model: Model
     history: History
     scores: RowScores | None = None
     train_loss: float = math.nan
-    constant_loss: float | None = None
+    against_constant: Mapping[str, tuple[float, float | None]] = {}
 
     @property
     def stacking(self) -> Shortcut:

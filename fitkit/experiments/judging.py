@@ -79,7 +79,7 @@ class Judge:
         change, margin, verdict = self._against(BASELINE, estimate)
         if self.diverged[name] and not self.diverged[BASELINE]:
             verdict = "worse"
-        elif _underfits(trials):
+        elif _underfits(trials, self.monitor):
             verdict = "underfits"
         best_values, best_epochs = zip(*(_lowest_point(trial.history) for trial in trials), strict=True)
         self.rows[name] = row = {
@@ -113,11 +113,14 @@ class Judge:
         return change, margin, "unclear" if not is_clear else "better" if self.sign * change < 0 else "worse"
 
 
-def _underfits(trials: Sequence[Trial]) -> bool:
-    constants = [trial.constant_loss for trial in trials if trial.constant_loss is not None]
+def _underfits(trials: Sequence[Trial], monitor: str) -> bool:
+    """A metric of one output is judged by that output's loss, since another's may dominate the total."""
+    name = f"loss/{monitor.partition('/')[2]}"
+    pairs = [each.against_constant.get(name) or each.against_constant.get("loss", (0.0, None)) for each in trials]
+    constants = [constant for _, constant in pairs if constant is not None]
     if len(constants) < len(trials):
         return False
-    return sum(trial.train_loss for trial in trials) > sum(constants) - LEAST_LEARNT * abs(sum(constants))
+    return sum(loss for loss, _ in pairs) > sum(constants) - LEAST_LEARNT * abs(sum(constants))
 
 
 def _has_risen(before: Sequence[float], after: Sequence[float]) -> bool:

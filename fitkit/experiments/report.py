@@ -57,13 +57,18 @@ class Report(Tabular):
         return require("pandas", "to_pandas").DataFrame(self.rows)
 
     def plot(self, *names: str, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
-        """Draw each variant's mean `val_loss` and `loss`, or `names`, with their spread over seeds."""
+        """Draw each variant's mean `val_loss` and `loss`, or `names`, with their spread over seeds.
+
+        Of more than eleven variants, the best six are named and the rest are grey.
+        """
         from fitkit.display.plots import plot_spread
 
         sound = {name: [h for h in each if h.stop_reason != "diverged"] for name, each in self.histories.items()}
         sound.pop(STOPPED_EARLY, None)  # it would only retrace the baseline
         usual = (self._monitor,) if ax is not None and np.asarray(ax).size == 1 else (self._monitor, "loss")
-        return plot_spread(sound, names or usual, path, ax)
+        scored = [row for row in self.rows if math.isfinite(row[self._monitor])]
+        ranking = [row["variant"] for row in sorted(scored, key=lambda row: self._sign * row[self._monitor])]
+        return plot_spread(sound, names or usual, path, ax, ranking)
 
     def plot_changes(self, path: PathLike | None = None, ax: AxesLike = None) -> "Figure":
         """Draw each variant's change from the baseline, with its interval and its verdict."""

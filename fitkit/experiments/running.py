@@ -129,7 +129,9 @@ def _opened(task: Task, rows_of: Callable[[Part], Any], note: Callable[[Trial], 
     scores = score_fold(model, recipe, fold, task.keep_outputs)
     if not task.keep_outputs:
         scores.batches = []
-    note(Trial(model, model.history, scores, of_train.means["loss"], of_train.constant_loss()))
+    losses = {name: value for name, value in of_train.means.items() if name.partition("/")[0] == "loss"}
+    against = {name: (value, of_train.constant_loss(name.partition("/")[2])) for name, value in losses.items()}
+    note(Trial(model, model.history, scores, losses["loss"], against))
 
 
 def _survey(task: Task) -> Survey | None:
