@@ -27,7 +27,7 @@ _PREDICTING = "predict predict_proba predict_classes"
 _SILENT = "The last line of a fit says why it stopped, and the History has each change of a setting."
 HABITS = (
     Habit("fit", "x y", "model.fit((X, y))", "Inputs and targets go in as one pair."),
-    Habit("fit", "validation_split", "model.fit((X, y), val=0.2)", "The rows are chosen at random, and stratified."),
+    Habit("fit", "validation_split", "model.fit((X, y), val=0.2)", "Pair X and y. The rows are chosen at random."),
     Habit("fit", "validation_data", "model.fit((X, y), val=(X_val, y_val))"),
     Habit("fit", "validation_freq", "model.fit((X, y), val=0.2, epochs=10, val_every=5)"),
     Habit("fit", "validation_steps validation_batch_size", "", "All of val is scored. A DataLoader has its own size."),
@@ -64,15 +64,24 @@ HABITS = (
     Habit(
         "metric",
         "acc binary_accuracy categorical_accuracy sparse_categorical_accuracy",
-        'model.compile("adam", "cross_entropy", metrics=["accuracy"])',
+        'model.compile("adam", loss, metrics=["accuracy"])',
     ),
-    Habit("metric", "auc", 'model.compile("adam", "cross_entropy", metrics=["auroc"])'),
-    Habit("metric", "f1_score", 'model.compile("adam", "cross_entropy", metrics=["f1"])'),
+    Habit("metric", "auc", 'model.compile("adam", loss, metrics=["auroc"])'),
+    Habit("metric", "f1_score", 'model.compile("adam", loss, metrics=["f1"])'),
     Habit("metric", "root_mean_squared_error", 'model.compile("adam", "mse", metrics=["rmse"])'),
     Habit("metric", "r2_score", 'model.compile("adam", "mse", metrics=["r2"])'),
     Habit("EarlyStopping", "restore_best_weights", "fitkit.EarlyStopping(restore_best=True)", "That is the default."),
-    Habit("EarlyStopping ReduceLROnPlateau", "verbose", "", _SILENT),
-    Habit("SaveBest", "filepath save_best_only save_weights_only", 'fitkit.SaveBest("best.pt")'),
+    Habit("EarlyStopping ReduceLROnPlateau SaveBest", "verbose", "", _SILENT),
+    Habit("EarlyStopping", "baseline", "", "To skip the first epochs, there is start_from_epoch."),
+    Habit(
+        "SaveBest",
+        "filepath save_best_only save_weights_only",
+        'fitkit.SaveBest("best.pt")',
+        "It keeps the best weights, and Checkpoint the latest.",
+    ),
+    Habit(
+        "TensorBoard", "histogram_freq write_graph update_freq profile_batch", "", "Each epoch's numbers are logged."
+    ),
     Habit("CSVLogger", "filename append", 'fitkit.CSVLogger("log.csv")', "A resumed fit continues its own log."),
     Habit(
         "keras",
@@ -86,6 +95,9 @@ HABITS = (
     Habit("keras", "TerminateOnNaN", "", "A fit that diverges always raises FloatingPointError."),
     Habit("keras", "Sequential Input layers", "fitkit.Model(nn.Sequential(nn.Linear(13, 3)))", "Use torch's layers."),
     Habit("keras", "optimizers losses", "model.compile(torch.optim.Adam, nn.CrossEntropyLoss())", "Use torch's own."),
+    Habit("keras", "metrics", 'model.compile("adam", loss, metrics=["precision"])', "torchmetrics objects work too."),
+    Habit("keras", "models load_model", 'fitkit.Model(net).load("model.pt")', "Build the module first."),
+    Habit("keras", "utils to_categorical", "", "Labels need not be one-hot."),
     Habit("hook", "on_batch_begin", "on_train_batch_begin"),
     Habit("hook", "on_batch_end", "on_train_batch_end"),
     Habit("hook", "on_test_begin on_test_batch_begin", "on_validation_begin"),
@@ -131,6 +143,8 @@ def refusing_keywords(function: Callable[P, T]) -> Callable[P, T]:
             raise TypeError(f"evaluate takes its data as one argument. {_advice(habits_in(place)['y'])}")
         if not theirs.isdisjoint(kwargs):
             check_keywords(place, kwargs)
+        if place == "fit" and len(args) > 2 and "val" in kwargs:
+            raise TypeError(f"fit takes the training data as one argument. {_advice(habits_in(place)['y'])}")
         return function(*args, **kwargs)
 
     return checked

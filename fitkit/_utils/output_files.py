@@ -30,6 +30,11 @@ class OutputFiles:
 
     def claim(self, path: PathLike, by: str, overwrite: bool) -> Path:
         """Lock a path immediately, since the callback may be about to read it. Returns the absolute path."""
+        if "{epoch" in str(path):
+            raise ValueError(
+                f"{by} writes one file, and does not fill in {path}. For a file in each epoch, use "
+                "LambdaCallback(on_epoch_end=lambda epoch, logs: model.save(f'epoch{epoch}.pt'))."
+            )
         if (resolved := files.resolved(path)) in self._claims:
             raise ValueError(f"Two callbacks would write {path}. Give {by} a path of its own.")
         self._claims[resolved] = by, overwrite

@@ -1,5 +1,6 @@
 """Changing settings as the epochs go by."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -117,4 +118,12 @@ def _checked(name: str, course: Course) -> Course:
             f"Schedule takes {name} as {{epoch: value}}, a function of the epoch, linear(start, end) or "
             f"cosine(start, end); got {course!r}. For one fixed value, use model.set({name}=...)."
         )
+    elif _needs_two_arguments(course):
+        raise TypeError(f"A Schedule's function takes only the epoch, as in {name}=lambda epoch: 0.01 * 0.9**epoch.")
     return course
+
+
+def _needs_two_arguments(function: Callable[..., object]) -> bool:
+    """Keras's schedules also take the present rate."""
+    parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
+    return sum(each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in parameters) > 1

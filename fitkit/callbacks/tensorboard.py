@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fitkit._utils import files
 from fitkit._utils.checks import require
+from fitkit._utils.keras_names import refusing_keywords
 from fitkit._utils.types import PathLike
 from fitkit.engine.callback import Callback, Logs, Priority, read_only
 
@@ -25,6 +26,7 @@ class TensorBoard(Callback):
 
     priority: float = Priority.OUTPUT
 
+    @refusing_keywords
     def __init__(self, log_dir: PathLike) -> None:
         self.log_dir = self._folder = Path(log_dir)
         self._writer: SummaryWriter | None = None

@@ -203,6 +203,10 @@ def _numeric(name: str, values: Any) -> Any:
             return unpacked if unpacked.dtype.kind in "biuf" else unpacked.astype(float)
         except (ValueError, TypeError):
             pass
+    if len({len(item) for item in values.flat if isinstance(item, list | np.ndarray)}) > 1:
+        raise ValueError(
+            f"The rows of {name} differ in length. Pad them to one, or pass a list of rows and a collate_fn."
+        )
     sample = next((item for item in values.flat if isinstance(item, str)), next(iter(values.flat), None))
     raise TypeError(
         f"{name} must hold numbers, but holds values such as {str(sample)!r:.60}. For text among the inputs, use "

@@ -16,6 +16,10 @@ class FiniteGuard:
     def save(self) -> None:
         self._copies = copies_of(self._changeable(), self._copies)
 
+    def add_new(self) -> None:
+        """Also keep the weights that lazy layers have made since `save`."""
+        self._copies |= copies_of({name: t for name, t in self._changeable().items() if name not in self._copies}, {})
+
     def is_intact(self) -> bool:
         live = self._changeable()
         if are_finite(live.values()):

@@ -30,7 +30,7 @@ from fitkit.history import History, plain
 from fitkit.objectives.accumulator import MetricAccumulator
 from fitkit.objectives.class_weights import ClassWeights
 from fitkit.objectives.forward import NOT_LOGGED, Result, explaining_misfit
-from fitkit.objectives.mistakes import refusing_unregistered_layers
+from fitkit.objectives.mistakes import refusing_mistakes
 from fitkit.optim.resetting import reset_optimizer
 from fitkit.optim.update_check import UpdateCheck
 from fitkit.outcome import Outcome, StopReason
@@ -234,8 +234,12 @@ class FitLoop:
 
     def _first_backward(self, micro: MicroBatch) -> Result:
         """Run the first batch, and check that the data, module, loss and metrics fit together."""
-        with explaining_misfit(micro.batch), refusing_unregistered_layers(self.setup.module):
+        module, size, trained = self.setup.module, self.data.train.batch_size, self.setup.objective.parameters()
+        rows = min(size, self.data.train.rows or size) if size and self.config.shuffle else None
+        with refusing_mistakes(module, vars(self.model), trained.values(), rows), explaining_misfit(micro.batch):
             result = self._backward(micro)
+        if self.setup.options.has_own_step and self.batches.length != 1:  # to see whether later steps move them
+            self.guard.add_new()
         self.setup.optimizers.check_gradients()
         self.metrics.check_metrics(result, micro.batch, self.data.longest_pass(self.config.steps_per_epoch))
         self.setup.objective.heads.check_classes()

@@ -142,7 +142,13 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
         if '"forward" function' not in str(error):
             raise
         raise ValueError(f"{error}. Override compute_loss to train it, and wrap a part of it to predict.") from error
-    except TypeError as error:
+    except (TypeError, AttributeError) as error:
+        if re.search("must be Tensor, not tuple|'tuple' object has no attribute", str(error)):
+            raise TypeError(
+                f"A tuple was used where a tensor is needed: {error}. A recurrent layer returns a tuple, so it cannot "
+                "stand in nn.Sequential. Call it in your own forward, as in `steps, _ = self.lstm(x)`, and take "
+                "steps[:, -1] for the last time step."
+            ) from error
         if isinstance(batch.x, tuple) and re.search(r"forward\(\) takes .* positional argument", str(error)):
             raise TypeError(
                 f"A tuple of inputs goes to the module as its arguments: {error}. Leave the targets out."
@@ -169,6 +175,8 @@ def explaining_misfit(batch: Batch) -> Iterator[None]:
         hint = "Check its sizes against the data: rows come first, and an image's channels second."
         if "type" in str(error):
             hint = "Integer tensors stay integers, so pass x.float() for features and x.long() for indexes."
+        if "index out of range in self" in str(error):
+            hint = "Each id must be at least 0, and less than the num_embeddings of its nn.Embedding."
         raise ValueError(f"The module could not take a batch with x = {described}: {error}. {hint}") from error
 
 

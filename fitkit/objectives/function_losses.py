@@ -55,6 +55,7 @@ class FunctionLoss(Loss):
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         self.observed = ObservedBehavior()
+        self._takes_targets_first = _parameters_of(function)[:1] == ["y_true"]  # as in Keras
         self._is_torch_subclass = isinstance(function, (*MEANINGS, *_OF_SEVERAL))
         code = getattr(getattr(function, "forward", function), "__code__", None)
         self.reads_logits = code is not None and "logits" in (*code.co_names, *code.co_consts)
@@ -117,7 +118,7 @@ class FunctionLoss(Loss):
         return values
 
     def _call(self, function: Any, output: Any, target: Any) -> Any:
-        return function(output, target)
+        return function(target, output) if self._takes_targets_first else function(output, target)
 
     def _weighs_items_alike(self) -> bool:
         """Whether the loss is the plain mean of what it gives with reduction="none"."""
@@ -195,6 +196,13 @@ def _is_unchanged(function: Any, kinds: dict[type[nn.Module], Any]) -> bool:
     own = type(function)
     is_same = (isinstance(function, k) and (own.forward, own.__call__) == (k.forward, k.__call__) for k in kinds)
     return any(is_same) and "forward" not in vars(function)
+
+
+def _parameters_of(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters)
+    except ValueError:  # a built-in function has no signature
+        return []
 
 
 def _check_arguments(function: Any) -> None:

@@ -1,13 +1,14 @@
 """Common mistakes in a module, which would otherwise train without complaint and learn the wrong thing."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fitkit._utils.calls import CallLog
 from fitkit._utils.names import abridged
 from fitkit.data.batch import leaves
 from fitkit.objectives.outputs import Outputs
@@ -24,7 +25,8 @@ def check_activation(operator: str, takes: Outputs | None, loss: str) -> None:
         other = " or use loss='bce'" if name == "sigmoid" else ""
         raise ValueError(
             f"The module ends in a {name}, but {loss} takes logits and applies its own. Remove the {name} from "
-            f"forward{other}; predict_proba gives the probabilities. To keep it, pass outputs='logits' to compile."
+            f"forward{other}; predict_proba gives the probabilities. Only if you really want a second {name} on top, "
+            "pass outputs='logits' to compile."
         )
     operator = operator.rpartition(" ")[2]
     if takes == "log_probs" and operator in (*_PROBABILITIES, *_RAW):
@@ -36,7 +38,20 @@ def check_activation(operator: str, takes: Outputs | None, loss: str) -> None:
 
 
 @contextmanager
-def refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
+def refusing_mistakes(
+    module: nn.Module, of_model: Mapping[str, object], trained: Iterable[Tensor], shuffled_rows: int | None
+) -> Iterator[None]:
+    """Wrap the first forward and backward pass of a fit in each of the checks below."""
+    with (
+        _refusing_rows_as_time(module, shuffled_rows),
+        _refusing_unregistered_layers(module),
+        _refusing_layers_of_model(of_model, trained),
+    ):
+        yield
+
+
+@contextmanager
+def _refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
     """Wrap a backward pass, and raise if it reaches parameters that the module keeps in a plain list or dict."""
     own = set(module.parameters())
     hidden = {
@@ -59,6 +74,48 @@ def refusing_unregistered_layers(module: nn.Module) -> Iterator[None]:
             "those parameters, and they would be neither trained nor saved. Use nn.ModuleList, nn.ModuleDict or "
             "nn.ParameterList. If they are not meant to train, call requires_grad_(False) on them."
         )
+
+
+@contextmanager
+def _refusing_layers_of_model(attributes: Mapping[str, object], trained: Iterable[Tensor]) -> Iterator[None]:
+    """Wrap a backward pass, and raise if it reaches parameters that a subclass of Model keeps outside its module."""
+    optimizers = [value for value in attributes.values() if isinstance(value, torch.optim.Optimizer)]
+    known = {*trained, *(p for each in optimizers for group in each.param_groups for p in group["params"])}
+    outside = {p: name for name, value in attributes.items() for p in _parameters_in(value, 3) if p not in known}
+    without_gradient = [parameter for parameter in outside if parameter.grad is None]
+    yield
+    if reached := [parameter for parameter in without_gradient if parameter.grad is not None]:
+        for parameter in reached:
+            parameter.grad = None  # so that the next fit is refused too
+        raise ValueError(
+            f"The loss depends on self.{outside[reached[0]]}, which is not part of the module, so it would be neither "
+            "trained nor saved. Give Model all layers, as in Model(nn.ModuleDict({'encoder': ..., 'decoder': ...})). "
+            "If it is not meant to train, call requires_grad_(False) on it."
+        )
+
+
+@contextmanager
+def _refusing_rows_as_time(module: nn.Module, rows: int | None) -> Iterator[None]:
+    """Wrap a call on a batch of so many shuffled `rows`, and raise if a recurrent layer takes them for time steps."""
+    is_possible = rows and any(isinstance(each, nn.RNNBase) and not each.batch_first for each in module.modules())
+    log = CallLog(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    try:
+        with log if is_possible else nullcontext():
+            yield
+    finally:  # it is also the cause of any error about shapes that follows
+        for (sequence, *_, is_batch_first), _ in log.calls:
+            if (
+                rows
+                and is_batch_first is False
+                and sequence.ndim == 3
+                and len(sequence) == rows
+                and sequence.shape[1] % rows
+            ):
+                raise ValueError(
+                    f"A recurrent layer got an input of shape {tuple(sequence.shape)}, and takes its {rows} shuffled "
+                    "rows for the steps of one sequence. Build the layer with batch_first=True. If the rows really "
+                    "are time steps, pass shuffle=False to fit."
+                )
 
 
 class ReadWatch(TorchFunctionMode):
