@@ -78,6 +78,7 @@ def two_machines(folder, *arguments):
     finally:
         for agent in agents:
             agent.kill()
+            agent.wait()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
