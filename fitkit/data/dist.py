@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Number
@@ -130,12 +131,19 @@ def join_job(device: torch.device) -> DistContext:
         if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
             return SINGLE_PROCESS
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(_leave_job)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # A group that the script began on GPUs may have no back end for the CPU.
     has_cpu = "cpu:" in distributed.get_backend_config()
     return DistContext(distributed.get_rank(), distributed.get_world_size(), "cpu" if has_cpu else str(device))
+
+
+def _leave_job() -> None:
+    if distributed.is_initialized():
+        # torch 2.6 holds the GIL while it waits for gloo's threads, which may need it to free their last tensors.
+        time.sleep(0.1)
+        distributed.destroy_process_group()
 
 
 def is_first_rank() -> bool:
