@@ -122,3 +122,25 @@ def test_a_metric_that_refuses_some_resamples_still_gets_an_interval():
         "needs_the_rare_class"
     ]
     assert score.low < score.mean < score.high
+
+
+def test_an_error_that_follows_from_diverged_weights_is_reported_as_divergence():
+    def own_bce(output, target):
+        return nn.functional.binary_cross_entropy(output.sigmoid(), target)
+
+    fitted = model(nn.Linear(5, 1), "sgd", own_bce)
+    spoil = fitkit.LambdaCallback(on_optimizer_step=lambda _: fitted.module.bias.data.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="epoch 1") as caught:
+        fit(fitted, (X, X[:, :1].gt(0).float()), callbacks=[spoil])
+    assert isinstance(caught.value.__cause__, RuntimeError) and fitted.module.bias.isfinite().all()
+
+
+def test_an_exit_during_the_display_is_not_taken_for_a_broken_pipe(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("builtins.print", lambda *_, **__: sys.exit(3))
+        model().fit(DATA)
+
+
+def test_lazy_layers_are_not_shared_among_processes():
+    with pytest.raises(ValueError, match="Call the module on one batch"):
+        fitkit.DistContext(0, 2).share_weights(nn.LazyLinear(2))
