@@ -275,8 +275,7 @@ class FitLoop:
             self._deliver_signal()
 
     def _call_epoch_end(self, epoch: int, logs: Logs, first: float, below: float) -> None:
-        for hook in self.callbacks.hooks("on_epoch_end", first, below):
-            hook(epoch, logs)
+        self.callbacks.call("on_epoch_end", epoch, logs, first=first, below=below)
         self._agree_on_stopping()
 
     def _note_failure(self, error: BaseException) -> None:

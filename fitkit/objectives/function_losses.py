@@ -55,7 +55,8 @@ class FunctionLoss(Loss):
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         self.observed = ObservedBehavior()
-        self._takes_targets_first = _parameters_of(function)[:1] == ["y_true"]  # as in Keras
+        signature = _signature_of(function)
+        self._takes_targets_first = signature is not None and [*signature.parameters][:1] == ["y_true"]  # as in Keras
         self._is_torch_subclass = isinstance(function, (*MEANINGS, *_OF_SEVERAL))
         code = getattr(getattr(function, "forward", function), "__code__", None)
         self.reads_logits = code is not None and "logits" in (*code.co_names, *code.co_consts)
@@ -198,18 +199,15 @@ def _is_unchanged(function: Any, kinds: dict[type[nn.Module], Any]) -> bool:
     return any(is_same) and "forward" not in vars(function)
 
 
-def _parameters_of(function: Any) -> list[str]:
+def _signature_of(function: Any) -> inspect.Signature | None:
     try:
-        return list(inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters)
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except ValueError:  # a built-in function has no signature
-        return []
+        return None
 
 
 def _check_arguments(function: Any) -> None:
-    called = function.forward if isinstance(function, nn.Module) else function
-    try:
-        signature = inspect.signature(called)
-    except ValueError:  # a built-in function has no signature
+    if (signature := _signature_of(function)) is None:
         return
     try:
         signature.bind("output", "target")
