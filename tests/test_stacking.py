@@ -27,7 +27,9 @@ from fitkit.accel.guards import Guards
 from fitkit.accel.stacking import groups, step, totals
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.stack import Stack
+from fitkit.accel.stacking.view import View
 from fitkit.accel.stacking.weights import Weights
+from fitkit.accel.step import FastStep
 from fitkit.objectives.scores import NAMED
 from fitkit.sklearn import Classifier
 
@@ -130,13 +132,24 @@ def test_raw_tables_with_class_weights_and_with_two_heads():
 def test_a_member_ends_as_an_ordinary_model(tmp_path):
     _, together, alone = both_ways(lambda make: fitkit.cross_validate(make, DATA, **OPTIONS), lambda: model(layers()))
     before = copy.deepcopy(together[1].module)
-    assert "7 of 8 epochs, in a stack of 5" in str(together[0].explain())
+    assert "8 of 8 epochs, in a stack of 5" in str(together[0].explain())
     for each in (together[0], alone[0]):
         each.save(tmp_path / "model.pt")
         fit(each.load(tmp_path / "model.pt"), DATA, None, 3, seed=1)
         assert all(p.untyped_storage().resizable() for p in each.module.parameters())
     assert_same_weights(together[0], alone[0])
     assert_same_weights(together[1].module, before, exactly=True)
+
+
+def test_a_member_takes_only_its_first_step_alone(monkeypatch):
+    """Even where its first validation comes late."""
+    batches, backward = [], FastStep.backward
+    monkeypatch.setattr(FastStep, "backward", lambda step, micro: batches.append(step) or backward(step, micro))
+    both_ways(
+        lambda make: batches.append(None) or fitkit.compare(make, DATA, 0.2, {"lr": [0.1]}, val_every=4, **OPTIONS),
+        lambda: model(layers(), metrics=["accuracy", lambda output, y: output[:, 0] @ torch.arange(1.0, len(y) + 1)]),
+    )
+    assert list(Counter(batches[1 : batches.index(None, 1)]).values()) == [1] * 15
 
 
 def test_a_hook_that_copies_the_weights_gets_only_its_own():
@@ -243,7 +256,7 @@ def test_other_architectures_form_stacks_of_their_own(stacks):
         return fitkit.compare(make, DATA, 0.2, vary, callbacks=[fitkit.EarlyStopping(patience=9)], **OPTIONS)
 
     both_ways(run, lambda *options: model(layers(*options).double()))
-    assert Counter(rows for rows, *_ in stacks) == {10: 7, 5: 14}
+    assert Counter(rows for rows, *_ in stacks) == {10: 8, 5: 16}
 
 
 def test_many_members_run_in_groups_that_hold_each_folds_data_once(stacks, monkeypatch):
@@ -328,6 +341,7 @@ class Counting(nn.Linear):
         return super().forward(x / self.calls.add_(1))
 
 
+EVER_CHANGING = fitkit.Schedule(dropout=fitkit.linear(0.1, 0.5))
 LARGE = torch.zeros(100_000, 5)
 
 
@@ -411,7 +425,7 @@ def wider_if_short(output, y):
         (lambda: model(layers()), {"folds": 2}, "too few"),
         (lambda: model(layers()), {"data": TensorDataset(*DATA)}, "arrays"),
         (lambda: model(layers()), {"verbose": 2}, "shows its own"),
-        (lambda: model(layers()), {"callbacks": fitkit.Schedule(dropout=fitkit.linear(0.1, 0.5))}, "kept changing"),
+        (lambda: model(layers()), {"callbacks": EVER_CHANGING, "batch_size": 99}, "kept changing"),
     ],
 )
 def test_what_cannot_be_stacked_runs_alone_and_says_why(make, options, reason):
@@ -440,16 +454,15 @@ def test_parameters_with_different_counts_of_steps_leave_the_stack():
     _, together, _ = both_ways(
         lambda make: fitkit.cross_validate(make, DATA, callbacks=[Restarting()], **OPTIONS), lambda: model(layers())
     )
-    assert re.match("2 of 8 epochs.*different numbers of updates", together[0].explain().shortcuts[0].note)
+    assert re.match("3 of 8 epochs.*different numbers of updates", together[0].explain().shortcuts[0].note)
 
 
 def test_a_fit_that_keeps_changing_is_not_stacked_again_and_again():
-    schedule = fitkit.Schedule(dropout={epoch: 0.2 + epoch / 100 for epoch in range(3, 20, 2)})
     _, together, _ = both_ways(
-        lambda make: fitkit.cross_validate(make, DATA, callbacks=[schedule], **OPTIONS | {"epochs": 18}),
+        lambda make: fitkit.cross_validate(make, DATA, callbacks=[EVER_CHANGING], **OPTIONS | {"epochs": 18}),
         lambda: model(layers().double()),
     )
-    assert re.match("8 of 18 epochs.*; then .*keeps changing", together[0].explain().shortcuts[0].note)
+    assert re.match("6 of 18 epochs.*; then .*keeps changing", together[0].explain().shortcuts[0].note)
 
 
 def test_fits_whose_operations_differ_only_in_the_last_batch_run_alone():
@@ -473,7 +486,7 @@ def test_validation_that_cannot_be_stacked_is_left_to_each_fit():
 
 
 def test_large_data_is_not_copied_into_a_stack(monkeypatch):
-    monkeypatch.setattr(Member, "data", None)
+    monkeypatch.setattr(View, "data", None)
     X = sparse.random(200, 100_000, 1e-4, "csr", np.float32, 0)
     result = fitkit.cross_validate(lambda: model(nn.Linear(100_000, 1), loss="mse"), (X, np.ones(200)), epochs=2)
     assert "data is too large" in result.explain()
@@ -549,7 +562,7 @@ FAULTS = {
     "options stay as they were": (Weights, "follow_options", lambda self, live: None),
     "steps are not counted": (Weights, "count", lambda self, steps: None),
     "all members share one recording": (Guards, "outline", lambda self: None),
-    "no change is noticed": (Member, "_can_pause", lambda self: not self.refusal and self._known is not None),
+    "no change is noticed": (Member, "_is_unchanged", lambda self: self._known is not None),
 }
 
 
@@ -574,8 +587,8 @@ def test_named_metrics_are_taken_together_or_else_by_each_member(kind, monkeypat
         y, last = torch.stack([y, y.masked_fill(X[:, 0] > 0, -100)], 1), lambda: Twice(lambda x: torch.stack([x, x], 2))
     elif kind == "two heads":
         y, loss, last = (y, 2 - y), [loss, loss], lambda: Twice(lambda x: (x, -x))
-    outcomes, scores = [], totals._scores
-    monkeypatch.setattr(totals, "_scores", lambda *pair: outcomes.append(scores(*pair)) or outcomes[-1])
+    outcomes, scores = [], totals._scoring
+    monkeypatch.setattr(totals, "_scoring", lambda *pair: outcomes.append(scores(*pair)) or outcomes[-1])
     report, *_ = both_ways(
         lambda make: fitkit.compare(make, (X, y), 0.2, {"lr": [0.02, 0.03]}, seeds=2, **OPTIONS),
         lambda: model(nn.Sequential(layers(), last()).double(), "adam", loss, metrics=metrics),

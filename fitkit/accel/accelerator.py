@@ -103,7 +103,7 @@ class Accelerator:
             return [Shortcut("all shortcuts", False, "compile was given fast=False"), *filter(None, [self.stacking])]
         sources = map(of_source, ("training data", "validation data"), self.sources)
         passes = of_evaluation(self._compute) if self._compute else ()
-        if self.stacking and self.stacking.ran:  # the other shortcuts then ran for little more than one epoch
+        if self.stacking and self.stacking.ran:  # the other shortcuts then ran for only a few steps
             return [self.stacking]
         return [*filter(None, [self.stacking]), *sources, *of_step(self._step), *passes]
 

@@ -13,7 +13,6 @@ from fitkit.accel.sources import FastSource, OneBatch, ReadAhead
 from fitkit.accel.swaps import Swaps
 from fitkit.accel.trace_cache import TraceCache
 from fitkit.data.batch import Batch
-from fitkit.data.source import Source
 from fitkit.engine.evaluation import InferencePass, T
 
 # Impure code is inspected again only now and then, since an inspection takes longer than a short pass.
@@ -65,7 +64,7 @@ class FastCompute:
             for table in in_training:
                 table["training"] = True
 
-    def merged(self, arrays: ReadAhead) -> Source:
+    def merged(self, arrays: ReadAhead) -> ReadAhead:
         if not (self.forward and self.cache.code and arrays.plain.steps > 1):
             return arrays
         if self._merger is None or self._merger[1] != self.cache.version:
@@ -95,12 +94,13 @@ class FastPass(Generic[T]):
         self.plain, self.compute = plain, compute
         self.setting: Setting | None = None
         self._same: tuple[int, Batch] | None = None  # the one batch, for as long as none of the user's code runs
-        self._merged: tuple[Source, object, int] | None = None  # with the arrays and the version that it is for
+        self._merged: tuple[ReadAhead, object, int] | None = None  # with the arrays and the version that it is for
 
-    @property
-    def source(self) -> Source:
-        """What the latest pass read, whose batches may have been merged."""
-        return self._merged[0] if self._merged else self.plain.source
+    def merged_arrays(self) -> ReadAhead | None:
+        """What the next pass would read, if it is certain to be pure and its source is arrays."""
+        with self.plain.modes.kept(training=False), torch.no_grad():
+            source = self.plain.source
+            return self._merge(source) if isinstance(source, ReadAhead) and self.compute.begin_pass() else None
 
     def __call__(self) -> T:
         cache = self.compute.cache
@@ -120,11 +120,15 @@ class FastPass(Generic[T]):
             with rng.kept() if rng else nullcontext():
                 return self._run_merged(arrays) if arrays else plain.run(source, self.compute)
 
+    def _merge(self, arrays: ReadAhead) -> ReadAhead:
+        version = self.compute.cache.version
+        if self._merged is None or self._merged[1:] != (arrays, version):
+            self._merged = self.compute.merged(arrays), arrays, version
+        return self._merged[0]
+
     def _run_merged(self, arrays: ReadAhead) -> T:
-        plain, cache = self.plain, self.compute.cache
-        if self._merged is None or self._merged[1:] != (arrays, cache.version):
-            self._merged = self.compute.merged(arrays), arrays, cache.version
-        runs, source = cache.watch.runs, plain.source if self._merged[0] is arrays else self._merged[0]
+        plain, cache, merged = self.plain, self.compute.cache, self._merge(arrays)
+        runs, source = cache.watch.runs, plain.source if merged is arrays else merged
         result = plain.run(source, self.compute)
         if source.steps == 1 and (flags := plain.modes.flag_tables()):
             self.setting = Setting(cache.version, flags)

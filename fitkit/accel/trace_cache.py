@@ -47,7 +47,6 @@ class TraceCache:
         version: Rises whenever the guards find a change.
         replayed: The number of calls that a replay has served.
         refusal: The latest reason for which a call could not be replayed.
-        is_deferred: Set this while a recording would not be used for long.
     """
 
     def __init__(
@@ -68,7 +67,7 @@ class TraceCache:
         self._replays: dict[Hashable, Replay] = {}
         self._seen: dict[Hashable, int] = {}
         self._calls = self._recordings_made = self._dropped = 0
-        self.is_deferred = self._can_record = self._is_rewritten = self._has_failed_check = False
+        self._can_record = self._is_rewritten = self._has_failed_check = False
 
     def is_pure(self) -> bool:
         """Whether the code is pure. The guards are checked first, if anything may have changed."""
@@ -193,7 +192,7 @@ class TraceCache:
         self._seen[key] += 1
         is_earned = self._recordings_made < FREE_RECORDINGS + self._calls // CALLS_PER_RECORDING
         has_room = len(self._replays) < MOST_RECORDINGS
-        if not (self.code and self._can_record and is_earned and has_room) or self.is_deferred:
+        if not (self.code and self._can_record and is_earned and has_room):
             return False
         trained = [tensor for tensor in self.code.guards.tensors.values() if self.masks and tensor.requires_grad]
         if sum(tensor.nbytes for tensor in (*inputs, *trained)) > MOST_BYTES:

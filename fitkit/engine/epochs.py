@@ -74,8 +74,8 @@ class EpochIterator:
         return self._pass or self._begin_pass()
 
     def skip_pass(self) -> None:
-        """Count a pass whose batches were read elsewhere."""
-        self._passes += 1
+        """Count the rest of this epoch's pass as read, since its batches were read elsewhere."""
+        self._passes, self._pass = self._passes + (self._pass is None), _FINISHED
 
     def rewind(self, window: int) -> bool:
         """If the source has failed, go back to the first batch of the current update. Returns whether it did."""

@@ -73,7 +73,7 @@ class FitLoop:
         self.accumulation = Accumulation(setup, data.dist, self.class_weights, step.before_user_code)
         self.metrics = MetricAccumulator(setup.objective, setup.device, data.dist, step.before_user_code)
         self.modes = Modes(setup.module, step.before_user_code, setup.held)
-        self.guard, self.read_settings = FiniteGuard(setup.module), setup.settings.logged
+        self.guard = FiniteGuard(setup.module)
         self.updates = UpdateCheck(setup.optimizers, setup.settings, config.epochs)
         self.finalizers: list[Callable[[], object]] = []
         self.outcome = Outcome()
@@ -90,9 +90,9 @@ class FitLoop:
 
     def fit(self) -> History:
         with self.signals, self.running():
-            while self.begin_epoch():
-                self.train_epoch()
-                self.end_epoch()
+            while self.next_epoch():
+                self.begin_epoch()
+                self.end_epoch(self.train_epoch())
         return self.history
 
     @contextmanager
@@ -144,32 +144,32 @@ class FitLoop:
             model.stop_training |= history.stop_reason is not None
         self._agree_on_stopping()
 
-    def begin_epoch(self) -> bool:
-        """Start the next epoch. Returns False if none is left."""
+    def next_epoch(self) -> bool:
+        """Move on to the next epoch. Returns False if none is left."""
         if self.position.completed_epochs >= self.config.epochs or self.model.stop_training:
             return False
-        self.model.epoch = self.position.epoch = epoch = self.position.completed_epochs + 1
+        self.model.epoch = self.position.epoch = self.position.completed_epochs + 1
+        return True
+
+    def begin_epoch(self) -> None:
         self._switch_optimizers(True)
         if not self.position.batch:  # otherwise the fit was resumed in the middle of this epoch
             self.modes.train()
             self.batches.begin_epoch()
-            self.callbacks.call("on_epoch_begin", epoch, self.epoch_logs.of_epoch)
-            self.position.settings = self.read_settings()
+            self.callbacks.call("on_epoch_begin", self.position.epoch, self.epoch_logs.of_epoch)
+            self.position.settings = self.setup.settings.logged()
         self.guard.save()
-        return True
 
-    def train_epoch(self) -> None:
+    def train_epoch(self) -> Logs:
+        """Train on the batches that are left in this epoch, and return the means over all of its batches."""
         try:
-            self._train()
+            self.train_batches()
         except Exception:
             self._save_if_signalled()
             raise
-
-    def end_epoch(self) -> None:
-        epoch = self.position.epoch
         self.batches.end_epoch()
         self.is_cut_short = self.history.stop_reason == "time_limit"
-        logs = self.metrics.means()
+        epoch, logs = self.position.epoch, self.metrics.means()
         if not (math.isfinite(logs["loss"]) and self.guard.is_intact()):
             advice = (
                 " To resume with such a change, use Checkpoint(resume=True, strict=False). "
@@ -181,6 +181,10 @@ class FitLoop:
             )
         if self.setup.options.has_own_step and not self.updates.has_updated:
             self.updates.has_updated = self.guard.has_moved()
+        return logs
+
+    def end_epoch(self, logs: Logs) -> None:
+        epoch = self.position.epoch
         self._switch_optimizers(False)
         self.metrics.reset()
         logs |= self.epoch_logs.pop()
@@ -195,7 +199,7 @@ class FitLoop:
             self.callbacks.call("on_validation_end", logs)
         self._log_epoch(epoch, logs)
 
-    def _train(self) -> None:
+    def train_batches(self, until: Callable[[], bool] | None = None) -> None:
         position, callbacks = self.position, self.callbacks
         has_batch_hooks = bool(callbacks.hooks("on_train_batch_begin") or callbacks.hooks("on_train_batch_end"))
         step_hooks = callbacks.hooks("on_optimizer_step")
@@ -223,7 +227,7 @@ class FitLoop:
                     hook(position.step)
                 if self.signals.is_due:
                     self._deliver_signal()
-                if may_stop and self._agree_on_stopping():
+                if (may_stop and self._agree_on_stopping()) or (until and until()):
                     break
         self.stopwatch.switch("other")
 

@@ -72,7 +72,8 @@ class MetricAccumulator:
             self._flush()
 
     def add_totals(self, totals: Totals) -> None:
-        """Add all the batches of a pass at once, instead of calling `add` for each."""
+        """Add the remaining batches of a pass at once, instead of calling `add` for each."""
+        self._flush()
         values, counts, pair, self._scores = totals
         for name, each in values.items():
             self._keep(name, each, counts)

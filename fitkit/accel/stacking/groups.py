@@ -8,12 +8,12 @@ import torch
 
 from fitkit.accel.accelerator import OpenFit
 from fitkit.accel.reasons import Refusal
-from fitkit.accel.stacking.admission import TOO_FEW
+from fitkit.accel.stacking.admission import TOO_FEW, held_bytes
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.stack import Stack
 from fitkit.accel.stacking.step import Templates
+from fitkit.accel.stacking.view import TRAINING
 from fitkit.accel.stacking.weights import layout_of
-from fitkit.data.batch import leaves
 
 MOST_MEMBERS = 128
 MOST_BYTES = 256 << 20  # held by all the fits that are under way at once
@@ -55,11 +55,11 @@ def _signature(member: Member, templates: Templates) -> Hashable:
     """A key that is equal for members that can share a stack. It is cached until the member trains again."""
     if not member.is_done and member.signature is None:
         try:
-            member.describe()
-            size, rows = member.sizes()[0][0], sum(map(sum, member.sizes()))
-            template = templates.of(member, 0, leaves(member.data(0, size)))
-            member.signature = template.signature, layout_of(member), member.form_of(0)
-            member.bytes += template.bytes + template.kept_bytes * rows // size
+            view = member.new_view()
+            size, rows = view.sizes()[TRAINING][0], sum(map(sum, view.sizes()))
+            template = templates.of(view, TRAINING, view.data(TRAINING, size))
+            member.signature = template.signature, layout_of(view), view.form_of(TRAINING), view.loop.position.batch
+            member.bytes = held_bytes(view.loop, view.tensors) + template.bytes + template.kept_bytes * rows // size
         except Refusal as refusal:
             member.finish_alone(str(refusal))
     return member.signature
@@ -72,17 +72,18 @@ def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
     for member in members:
         if (signature := _signature(member, templates)) is None:
             continue
-        if taken.isdisjoint(own := {*member.tensors} - {*member.constants()}):
+        if taken.isdisjoint(own := {*member.view.tensors} - {*member.view.constants}):
             alike[signature].append(member)
         else:
             member.finish_alone("it shares a trained parameter or a buffer with another fit")
         taken |= own
-    return [sorted(each, key=Member.sizes) for each in alike.values()]
+    return [sorted(each, key=lambda member: member.view.sizes()) for each in alike.values()]
 
 
 def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], object]) -> None:
     """Train one group as a stack, until each member has finished or has left to wait for another stack."""
-    steps = sum((each.loop.config.epochs - each.loop.position.epoch + 1) * len(each.sizes()[0]) for each in members)
+    epochs = sum(each.loop.config.epochs - each.loop.position.completed_epochs for each in members)
+    steps = epochs * len(members[0].view.sizes()[TRAINING])
     refusal = TOO_FEW if len(members) < FEWEST_MEMBERS or steps < FEWEST_STEPS else None
     if any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members):
         refusal = "something that it reads keeps changing"

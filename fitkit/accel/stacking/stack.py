@@ -1,7 +1,7 @@
 """An epoch of training and validation for many members at once."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from time import perf_counter
@@ -15,8 +15,9 @@ from fitkit.accel.reasons import Refusal
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.step import StackedStep, Templates
 from fitkit.accel.stacking.totals import Scorer
+from fitkit.accel.stacking.view import TRAINING, VALIDATION, View
 from fitkit.accel.stacking.weights import Weights, runs_of
-from fitkit.data.batch import leaves, with_leaves
+from fitkit.data.batch import with_leaves
 from fitkit.objectives.accumulator import Totals
 
 
@@ -29,16 +30,17 @@ class Stack:
 
     def __init__(self, members: Sequence[Member], templates: Templates) -> None:
         self.members, self.live = members, dict(enumerate(members))
-        self.weights, self._orders = Weights(members), dict[Hashable, Tensor | None]()
-        has_alike_validation = len(members[0].sources) > 1 and len({member.form_of(1) for member in members}) == 1
-        make_step = partial(StackedStep, self.weights, self.live, templates)
-        self.passes = [Pass(members, split, make_step) for split in range(1 + has_alike_validation)]
+        views = [member.view for member in members]
+        self.weights, self._orders = Weights(views), dict[Hashable, Tensor | None]()
+        forms = {view.form_of(VALIDATION) for view in views}
+        splits = [TRAINING, VALIDATION] if len(forms) == 1 and None not in forms else [TRAINING]
+        make_step = partial(StackedStep, self.weights, self.live.keys(), templates)
+        self.passes = [Pass(views, split, make_step) for split in splits]
         for row, member in self.live.items():
-            del member.sources[len(self.passes) :]
             if not member.runs_user_code:
                 self.weights.move_in(row)
-            member.copies = [part for each in self.passes for part in each.data_of(row)]
-            member.copies += [constant[row] for constant in self.weights.constants]
+            member.copies = [constant[row] for constant in self.weights.constants]
+            member.copies += [part for each in self.passes for part in each.data_of(row)]
             member.leave, member.orders = partial(self._release, row), self._orders
             member.stacks += 1
             member.largest_stack = max(member.largest_stack, len(members))
@@ -46,7 +48,8 @@ class Stack:
 
     def train_epoch(self) -> set[int]:
         """Return the rows that diverged. Their weights are rolled back, as are those of all rows after an error."""
-        watched = [row for row, member in self.live.items() if member.runs_user_code]
+        watched = {row for row, member in self.live.items() if member.runs_user_code}
+        self.weights.follow_options(watched)
         for row in watched:
             self.weights.move_in(row)
         try:
@@ -58,28 +61,27 @@ class Stack:
     def _train_epoch(self) -> set[int]:
         start, before = perf_counter(), self.weights.snapshot()
         self._orders.clear()
-        self.weights.follow_options(self.live)
-        norms = {row: list[float]() for row, each in self.live.items() if each.loop.setup.options.clip_grad_norm}
-        capped = [
-            each.step.plain for each in self.live.values() if each.loop.setup.settings.rules.get("max_weight_norm")
-        ]
-        is_due = any(each.loop.validates(each.loop.position.epoch) for each in self.live.values())
+        views = {row: member.view for row, member in self.live.items()}
+        norms = {row: list[float]() for row, each in views.items() if each.loop.setup.options.clip_grad_norm}
+        capped = [each.step.plain for each in views.values() if each.loop.setup.settings.rules.get("max_weight_norm")]
+        is_due = any(each.loop.validates(each.loop.position.epoch) for each in views.values())
+        done = views[min(views)].loop.position.batch
 
         def update() -> None:
             for row, own in norms.items():
                 self.weights.show_gradients(row)
-                own.append(float(self.live[row].step.plain.clip(list(self.live[row].loop.setup.optimizers)) or 0))
+                own.append(float(views[row].step.plain.clip([views[row].optimizer]) or 0))
             self.weights.update()
             for step in capped:
                 step.cap_norms()
 
         try:
-            trained = self.passes[0].run(self.live, update)
-            validated = self._validate() if is_due and self.passes[1:] else {}
+            trained = self.passes[TRAINING].run(self.live, update, done)
+            validated = self._validate() if is_due and len(self.passes) > VALIDATION else {}
         except BaseException:
             self.weights.restore(before)
             raise
-        self.weights.count(len(self.passes[0].plan))
+        self.weights.count(len(self.passes[TRAINING].plan) - done)
         diverged = self.weights.diverged() | {
             row for row in trained if not math.isfinite(sum(trained[row].values["loss"]))
         }
@@ -96,9 +98,9 @@ class Stack:
 
     def _validate(self) -> dict[int, Totals]:
         try:
-            return self.passes[1].run(self.live, do_nothing)
+            return self.passes[VALIDATION].run(self.live, do_nothing, 0)
         except Refusal:  # each member can still validate by itself
-            del self.passes[1]
+            del self.passes[VALIDATION]
             return {}
 
     def _release(self, row: int) -> None:
@@ -107,18 +109,18 @@ class Stack:
 
 
 class Pass:
-    """The batches of all members, for training (`split` 0) or validation (1). Equal data is held once.
+    """The batches of all members, for one split. Equal data is held once.
 
     Attributes:
         plan: For each batch number, the runs of members whose batches begin at one row and have one size.
     """
 
-    def __init__(self, members: Sequence[Member], split: int, make_step: Callable[..., StackedStep]) -> None:
+    def __init__(self, members: Sequence[View], split: int, make_step: Callable[..., StackedStep]) -> None:
         self._make_step = partial(make_step, split)
         distinct: list[list[Tensor]] = []
         self._spans: list[slice] = []
         for member in members:
-            own = leaves(member.data(split))
+            own = member.data(split)
             same = next((n for n, each in enumerate(distinct) if all(map(torch.equal, each, own))), len(distinct))
             distinct += [own] * (same == len(distinct))
             self._spans.append(slice(first := sum(len(each[0]) for each in distinct[:same]), first + len(own[0])))
@@ -137,13 +139,13 @@ class Pass:
     def data_of(self, row: int) -> list[Tensor]:
         return [column[self._spans[row]] for column in self._columns]
 
-    def run(self, live: Mapping[int, Member], after_batch: Callable[[], None]) -> dict[int, Totals]:
-        """Make one pass over the data, and return the totals of each live member."""
+    def run(self, live: Collection[int], after_batch: Callable[[], None], done: int) -> dict[int, Totals]:
+        """Pass over all batches but the first `done`, and return the totals of each live member."""
         orders = [self._in_order if source.order is None else source.order for source in self._sources]
         places = {order: place for place, order in enumerate(dict.fromkeys(orders))}  # many members share one
         rows = pad_sequence([*places], batch_first=True)[[places[order] for order in orders]] + self._firsts
         found, layout = list[Tensor](), None
-        for number, runs in enumerate(self.plan):
+        for number, runs in enumerate(self.plan[done:], start=done):
             self._taken += 1
             for members, batch in runs:
                 chosen = rows[members, batch]
@@ -153,7 +155,7 @@ class Pass:
                 ]
                 if (key := (members.start, members.stop, chosen.shape[1])) not in self._steps:
                     self._steps[key] = self._make_step(members, inputs)
-                parts = self._steps[key](inputs, self._taken, number + 1)
+                parts = self._steps[key](inputs, self._taken, number + 1 - done)
                 if layout is None:
                     layout = self._steps[key].layout
                     found = [self._room_for(part, *rows.shape) for part in parts]
@@ -162,8 +164,7 @@ class Pass:
                 for whole, part in zip(found, parts, strict=True):
                     whole[members, batch if isinstance(part, Tensor) and part.ndim > 1 else number] = part
             after_batch()
-        result, target, counts = with_leaves(layout, found)
-        return self._scorer.totals(result, target, counts, live)
+        return self._scorer.totals(with_leaves(layout, found), live, done)
 
     def _room_for(self, part: Tensor | float, members: int, rows: int) -> Tensor:
         if isinstance(part, Tensor) and part.ndim > 1:

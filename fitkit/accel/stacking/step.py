@@ -1,6 +1,6 @@
 """One replay that computes a batch for each of many members, and its check against their real calls."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -14,8 +14,8 @@ from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.recording import Value
 from fitkit.accel.replay import ROUNDING, values_kept
-from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.template import Template, stacked
+from fitkit.accel.stacking.view import TRAINING, View
 from fitkit.accel.stacking.weights import Weights
 from fitkit.data.batch import Batch, leaves, map_leaves, target_of, with_leaves
 
@@ -25,12 +25,12 @@ NEGLIGIBLE = 1e-6  # the gradient of a model that has converged is nothing but r
 
 
 class Templates:
-    """A cache with one template for each `Member.recording_key`, split and shape of batch."""
+    """A cache with one template for each `View.recording_key`, split and shape of batch."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Template] = {}
 
-    def of(self, member: Member, split: int, inputs: list[Tensor]) -> Template:
+    def of(self, member: View, split: int, inputs: list[Tensor]) -> Template:
         key = member.recording_key, split, tuple((part.shape, part.dtype) for part in inputs)
         if key not in self._made:
             inputs = [part.clone() for part in inputs]
@@ -38,25 +38,25 @@ class Templates:
             if (recording := recorder.finish(real_call(member, split, inputs, 1, recorder))) is None:
                 raise Refusal(str(recorder.refusal))
             template = Template(recording, member.tensors)
-            if not {*template.written}.isdisjoint(member.constants()):
+            if not {*template.written}.isdisjoint(member.constants):
                 raise Refusal("it writes to a tensor that is neither a trained parameter nor a buffer")
             self._made[key] = template
         return self._made[key]
 
 
-def real_call(member: Member, split: int, inputs: list[Tensor], number: int, recorder: Recorder | None = None) -> Any:
-    """Return one member's results and gradients for batch `number` of the epoch, leaving the member unchanged."""
-    objective, step = member.loop.setup.objective, member.step
-    cache = member.val_pass.compute.cache if split else step.cache
+def real_call(member: View, split: int, inputs: list[Tensor], number: int, recorder: Recorder | None = None) -> Any:
+    """Return one member's results and gradients for its `number`th step from now, leaving the member unchanged."""
+    objective, step, is_training = member.objective, member.step, split == TRAINING
+    cache = step.cache if is_training else member.val_pass.compute.cache
 
     def function(batch: Batch) -> Any:
-        result = cache.function(batch) if split else cache.function(batch)[0]
+        result = cache.function(batch)[0] if is_training else cache.function(batch)
         scored = result, target_of(batch) if objective.metrics else None, objective.count(batch, result)
-        if not split and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
+        if is_training and {p for p in step.parameters if p.grad is not None} != set(chain(*member.trained)):
             raise Refusal("a parameter has a gradient in only some batches, or is not in the optimizer")
-        return scored, [] if split else [[p.grad for p in group] for group in member.trained]
+        return scored, [[p.grad for p in group] for group in member.trained] if is_training else []
 
-    with _without_trace(member), member.val_pass.plain.evaluating() if split else torch.enable_grad():
+    with _without_trace(member), torch.enable_grad() if is_training else member.val_pass.plain.evaluating():
         if not cache.is_pure():
             raise Refusal(str(cache.refusal))
         step.masks.step, step.masks.place = step.masks.step + number, 0
@@ -73,15 +73,15 @@ class StackedStep:
     def __init__(
         self,
         weights: Weights,
-        live: Mapping[int, Member],
+        live: Collection[int],
         templates: Templates,
         split: int,
         rows: slice,
         inputs: list[Tensor],
     ) -> None:
-        self._gradients, self._live, self.split, self.rows = weights.gradients, live, split, rows
+        self._weights, self._live, self.split, self.rows = weights, live, split, rows
         # A member that has left may have changed since, so any live one stands in for it.
-        members = [live.get(row) or next(iter(live.values())) for row in range(rows.start, rows.stop)]
+        members = [weights.members[row if row in live else next(iter(live))] for row in range(rows.start, rows.stop)]
         examples = [part[0] for part in inputs]
         recorded = [templates.of(member, split, examples) for member in members]
         self.layout = map_leaves(partial(_form, inputs[0].shape[1]), recorded[0].output[0])
@@ -100,23 +100,22 @@ class StackedStep:
         weights.restore(before)
 
     def __call__(self, inputs: list[Tensor], step: int, number: int) -> list[Any]:
-        """Compute batch `number` of the epoch. `step` counts the batches since the stack was made."""
+        """Compute the `number`th batch since the members paused. `step` counts the batches since the stack was made."""
         self._calls += 1
         masks = [each.of(step, number) for each in self._masks]
         if self._calls < self._next_check:
             return self.run(*inputs, *masks)  # type: ignore[no-any-return]
         self._next_check *= CHECK_INTERVAL_GROWTH
-        live = [row for row in self._live if self.rows.start <= row < self.rows.stop]
+        start, members = self.rows.start, self._weights.members
+        live = [row for row in self._live if start <= row < self.rows.stop]
         real = {
-            row: real_call(
-                self._live[row], self.split, [part[row - self.rows.start].clone() for part in inputs], number
-            )
-            for row in (live if self._calls == 1 and not self.split else live[-1:])
+            row: real_call(members[row], self.split, [part[row - start].clone() for part in inputs], number)
+            for row in (live if self._calls == 1 and self.split == TRAINING else live[-1:])
         }
         parts: list[Any] = self.run(*inputs, *masks)
         for row, (scored, gradients) in real.items():
-            own = [part[row - self.rows.start] if isinstance(part, Tensor) else part for part in parts]
-            own += [matrix[row] for matrix in self._gradients[: len(gradients)]]
+            own = [part[row - start] if isinstance(part, Tensor) else part for part in parts]
+            own += [matrix[row] for matrix in self._weights.gradients[: len(gradients)]]
             expected = [*leaves(scored), *(torch.cat([each.flatten() for each in group]) for group in gradients)]
             if not all(map(_is_close, own, expected)):
                 raise Refusal("a stacked step differed from a real call")
@@ -126,7 +125,7 @@ class StackedStep:
 class _Masks:
     """The masks of one dropout layer for all members. Each gets the mask that it would get when training alone."""
 
-    def __init__(self, suppliers: Sequence[Supplier], members: Sequence[Member]) -> None:
+    def __init__(self, suppliers: Sequence[Supplier], members: Sequence[View]) -> None:
         self.suppliers, self.masks, first = suppliers, [member.step.masks for member in members], suppliers[0]
         self._scales = torch.tensor([[each.scale] for each in self.suppliers], dtype=first.dtype)
         self._shape, self._first, self._block = (len(self.masks), *first.shape), 0, torch.empty(0)
@@ -144,7 +143,7 @@ class _Masks:
 
 
 @contextmanager
-def _without_trace(member: Member) -> Iterator[None]:
+def _without_trace(member: View) -> Iterator[None]:
     module, masks = member.loop.setup.module, member.step.masks
     state, gradients = masks.state_dict(), {p: p.grad for p in member.step.parameters}
     try:

@@ -108,10 +108,19 @@ def stacked(
     outputs = values_in(first.output)
     # Below autograd, the recorder would see `reshape` whole, and take it for a view even where it copies.
     of_one = as_function(Recording([*first.inputs, *lifted], nodes, tuple(outputs)), torch.no_grad)
+
+    def of_all() -> Any:
+        found = dict(zip(outputs, torch.vmap(of_one)(*inputs, *tensors), strict=True))
+        return finish(replace_values(first.output, found.__getitem__))
+
+    return replay_of(of_all, inputs, [*tensors, *outs])
+
+
+def replay_of(vmapped: Callable[[], Any], inputs: list[Tensor], fixed: list[Tensor]) -> Callable[..., Any]:
+    """Record one call of a function that uses vmap. Each replay may overwrite the results of the last."""
     try:
-        with private.quiet_vmap(), torch.no_grad(), Recorder(inputs, [*tensors, *outs]) as recorder:
-            found = dict(zip(outputs, torch.vmap(of_one)(*inputs, *tensors), strict=True))
-            result = finish(replace_values(first.output, found.__getitem__))
+        with private.quiet_vmap(), torch.no_grad(), Recorder(inputs, fixed) as recorder:
+            result = vmapped()
     except RuntimeError as error:
         raise Refusal(f"torch.vmap cannot take one of its operators: {str(error).splitlines()[0]}") from error
     if (recording := recorder.finish(result)) is None:

@@ -1,15 +1,16 @@
 """Sharing out the results of a stack's pass among the accumulators of its members."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fitkit._utils import private
-from fitkit.accel.stacking.member import Member
+from fitkit.accel.reasons import Refusal
+from fitkit.accel.stacking.template import replay_of
+from fitkit.accel.stacking.view import View
 from fitkit.accel.stacking.weights import runs_of
 from fitkit.data.batch import leaves, map_leaves, map_tensors, with_leaves
 from fitkit.data.preprocessing.scaling import Scaler
@@ -18,26 +19,32 @@ from fitkit.objectives.forward import NOT_LOGGED
 from fitkit.objectives.joining import Pair, joined_runs
 from fitkit.objectives.meter import Meter
 
+Scoring = Callable[[Pair], list[dict[str, float]]]
+
 
 class Scorer:
     """Computes the named metrics of many members in one call where it can. Otherwise each member computes its own."""
 
-    def __init__(self, members: Sequence[Member], split: int) -> None:
+    def __init__(self, members: Sequence[View], split: int) -> None:
         self._meters = [member.accumulator(split).meter for member in members]
-        self._runs = runs_of([(member.sources[split].plain.rows, _metrics_key(member)) for member in members])
+        self._runs = runs_of([(member.sizes()[split], _metrics_key(member)) for member in members])
+        self._scoring: dict[int, Scoring | None] = {}  # by the first row of each run
 
-    def totals(self, result: dict[str, Any], target: Any, counts: Any, live: Mapping[int, Member]) -> dict[int, Totals]:
+    def totals(self, results: Any, live: Collection[int], done: int) -> dict[int, Totals]:
         """Each tensor has the members along its first axis, and the rows or the batches along its second."""
-        values = {name: whole.tolist() for name, whole in result.items() if name not in NOT_LOGGED}
-        counts = {name: each.tolist() for name, each in counts.items()} if type(counts) is dict else counts.tolist()
+        result, target, counts = results
+        values = {name: whole[:, done:].tolist() for name, whole in result.items() if name not in NOT_LOGGED}
+        counts = map_tensors(lambda whole: whole[:, done:].tolist(), counts)
         found: dict[int, Totals] = {}
-        for members, (length, key) in self._runs:
+        for members, (sizes, key) in self._runs:
             rows = [row for row in range(members.start, members.stop) if row in live]
-            pair = map_tensors(
-                itemgetter((members, slice(length))), (result.get("output"), result.get("target", target))
-            )
-            meter = self._meters[rows[0]] if rows else None
-            scores = _scores(meter, pair) if meter and key and len(rows) > 2 else None
+            part = itemgetter((members, slice(sum(sizes[:done]), sum(sizes))))
+            pair = map_tensors(part, (result.get("output"), result.get("target", target)))
+            meter, scores = self._meters[rows[0]] if rows else None, None
+            if meter and key and len(rows) > 2 and not done:
+                if members.start not in self._scoring:
+                    self._scoring[members.start] = _scoring(meter, pair)
+                scores = (scoring := self._scoring[members.start]) and scoring(pair)
             for row in rows:
                 found[row] = Totals(
                     {name: each[row] for name, each in values.items()},
@@ -48,29 +55,36 @@ class Scorer:
         return found
 
 
-def _metrics_key(member: Member) -> object:
+def _metrics_key(member: View) -> object:
     """A key that is equal for members whose metrics are the same function. `None` if it must be scored alone."""
-    metrics, heads = member.loop.setup.objective.metrics, member.loop.setup.objective.heads
-    if member.runs_user_code or any(isinstance(each, Scaler) for each in heads.encoders.values()):
+    metrics, heads = member.objective.metrics, member.objective.heads
+    if member.loop.metrics.runs_user_code or any(isinstance(each, Scaler) for each in heads.encoders.values()):
         return None
     return member.recording_key, [*metrics.items()], [head.has_ignored for head in heads.by_name.values()]
 
 
-def _scores(meter: Meter, pairs: Pair) -> list[dict[str, float]] | None:
-    def sums(*parts: Tensor) -> Any:
-        pair = with_leaves(pairs, parts)
+def _scoring(meter: Meter, example: Pair) -> Scoring | None:
+    """A function that gives the metrics of each member, or `None` if vmap cannot take one of them."""
+
+    def sums_of_one(*parts: Tensor) -> Any:
+        pair = with_leaves(example, parts)
         meter.update([pair], joined_runs([pair]))
         return {name: map_leaves(torch.as_tensor, tracker.sums) for name, tracker in meter.trackers().items()}
 
-    found = None
+    def scores(pairs: Pair) -> list[dict[str, float]]:
+        sums = sums_of_all(*leaves(pairs))
+        values = [map(each.definition.value, *map(_by_member, sums[name])) for name, each in trackers.items()]
+        return [dict(zip(sums, own, strict=True)) for own in zip(*values, strict=True)]
+
     meter.reset()
-    with suppress(RuntimeError, ValueError), private.quiet_vmap():  # vmap fails if a metric selects rows by value
-        found = torch.vmap(sums)(*leaves(pairs))
-    meter.reset()
-    if not found:
+    try:
+        sums_of_all = replay_of(partial(torch.vmap(sums_of_one), *leaves(example)), leaves(example), [])
+    except (Refusal, ValueError):  # as when a metric selects rows by value
         return None
-    values = [map(each.definition.value, *map(_by_member, found[name])) for name, each in meter.trackers().items()]
-    return [dict(zip(found, own, strict=True)) for own in zip(*values, strict=True)]
+    finally:
+        meter.reset()
+    trackers = meter.trackers()
+    return scores
 
 
 def _by_member(sums: Tensor | list[Tensor]) -> Any:

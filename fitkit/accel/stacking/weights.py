@@ -1,6 +1,6 @@
 """The weights and optimizer state of a stack's members, side by side, and their update."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, groupby
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fitkit.accel.fused import FusedOptimizers
 from fitkit.accel.reasons import Refusal
-from fitkit.accel.stacking.member import Member
+from fitkit.accel.stacking.view import View
 from fitkit.accel.watch import UserCodeWatch
 from fitkit.optim.optimizers import ALL, Optimizers
 
@@ -17,12 +17,11 @@ T = TypeVar("T")
 ALL_ROWS = slice(None)
 
 
-def layout_of(member: Member) -> str:
-    """A key that is equal for members whose tensors can be stacked, and updated by one optimizer."""
-    optimizer, trained = member.loop.setup.optimizers.first, list(chain(*member.trained))
-    places = {tensor: place for place, tensor in enumerate(member.tensors)}
-    if not trained or not places.keys() >= {*trained} or any(each.dtype is torch.bfloat16 for each in places):
-        raise Refusal("it has bfloat16 tensors, or the optimizer does not train the module's own parameters")
+def layout_of(view: View) -> str:
+    """A key that is equal for fits whose tensors can be stacked, and updated by one optimizer."""
+    optimizer, trained = view.optimizer, list(chain(*view.trained))
+    if any(tensor.dtype is torch.bfloat16 for tensor in view.tensors):
+        raise Refusal("it has bfloat16 tensors")
     if {(p.dtype, p.is_contiguous()) for p in trained} not in ({(torch.float32, True)}, {(torch.float64, True)}):
         raise Refusal("stacks need contiguous weights that are all float32 or all float64")
     states = {
@@ -31,21 +30,20 @@ def layout_of(member: Member) -> str:
     }
     if len(states) > 1:
         raise Refusal("its parameters have had different numbers of updates")
-    groups = [[places[p] for p in group] for group in member.trained]
-    return repr((type(optimizer), groups, states, [places[tensor] for tensor in member.constants()]))
+    return repr((type(optimizer), view.roles, states))
 
 
 class Weights:
     """Matrices with a row for each member. Between `move_in` and `move_out`, a member's tensors are views of its row.
 
     Attributes:
-        tensors: Those of `Member.tensors`, each with the members along a new first axis.
+        tensors: Those of `View.tensors`, each with the members along a new first axis.
         gradients: A matrix for each parameter group, with a row for each member.
     """
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[View]) -> None:
         self.members, first = members, members[0]
-        states = [each.loop.setup.optimizers.first.state for each in members]
+        states = [each.optimizer.state for each in members]
         self._places: list[list[tuple[Tensor, Tensor, Tensor]]] = [[] for _ in members]  # (tensor, own memory, view)
         self._moved_in: set[int] = set()
         self._matrices: list[Tensor] = []
@@ -59,7 +57,7 @@ class Weights:
             }
             self._groups.append((matrix := self._joined(rows), state))
             stacked |= dict(zip(rows[0], _parts(matrix, rows[0]), strict=True))
-        constants, self._checked = set(first.constants()), [matrix for matrix, _ in self._groups]
+        constants, self._checked = set(first.constants), [matrix for matrix, _ in self._groups]
         self.tensors, self.constants = list[Tensor](), list[Tensor]()
         for row in zip(*(each.tensors for each in members), strict=True):
             if row[0] in stacked:
@@ -77,9 +75,9 @@ class Weights:
         self._options: list[list[dict[str, Any]]] = [each.options() for each in members]
         self._optimizers = self._optimizers_for_options()
 
-    def follow_options(self, live: dict[int, Member]) -> None:
-        watched = {row: member.options() for row, member in live.items() if member.runs_user_code}
-        options = [watched.get(row, own) for row, own in enumerate(self._options)]
+    def follow_options(self, rows: Collection[int]) -> None:
+        """Read the options of these members again."""
+        options = [self.members[row].options() if row in rows else own for row, own in enumerate(self._options)]
         if options != self._options:
             self._options = options
             self._optimizers = self._optimizers_for_options()
@@ -141,7 +139,7 @@ class Weights:
                 (parameter := nn.Parameter(matrix[rows])).grad = gradients[rows]
                 states[parameter] = {k: self._steps.clone() if k == "step" else part[rows] for k, part in state.items()}
                 groups.setdefault(repr(options), options | {"params": []})["params"].append(parameter)
-        optimizer = type(self.members[0].loop.setup.optimizers.first)(groups.values())  # type: ignore[call-arg]
+        optimizer = type(self.members[0].optimizer)(groups.values())  # type: ignore[call-arg]
         optimizer.state.update(states)
         fused = FusedOptimizers(Optimizers({ALL: optimizer}, {}, None), UserCodeWatch())
         fused.static = [*self.gradients]
