@@ -37,6 +37,7 @@ SOFTMAX_BINDINGS: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys([_softmax.default, _softmax.out], torch._log_softmax),
     **dict.fromkeys([_softmax_backward.default, _softmax_backward.out], torch._log_softmax_backward_data),
 }
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default  # a view, although its schema does not say so
 LAYING_OUT = {getattr(torch.ops.aten, name).default for name in ("view", "_unsafe_view", "clone")}
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # where a DispatchMode sees the operators
 set_grad_enabled = torch._C._set_grad_enabled

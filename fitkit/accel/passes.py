@@ -22,20 +22,23 @@ _WRITING: dict[object, tuple[Callable[..., object], str]] = {
     aten.threshold_backward.default: (aten.threshold_backward.grad_input, "grad_input"),
     **private.WRITING_SOFTMAX,
 }
+_RESHAPING = (aten.view.default, aten.expand.default, private.UNSAFE_VIEW)
+_FILLING = (aten.ones_like.default, aten.scalar_tensor.default)
+FILLED_BYTES = 1024  # a larger result would hold its memory between replays
 _OUT = {operator for operator, keyword in _WRITING.values() if keyword == "out"}
 
 
 def optimize(recording: Recording, kept_outputs: Collection[Value]) -> None:
     """Run every pass. The next replay may overwrite any part of the output but `kept_outputs`."""
-    drop_detaches(recording)
+    drop_aliases(recording)
     drop_unused(recording)
     reuse_buffers(recording, kept_outputs)
     relu_in_place(recording, kept_outputs)
     fold_constants(recording)
 
 
-def drop_detaches(recording: Recording) -> None:
-    """A replay runs without autograd, so a detached tensor may be the tensor itself."""
+def drop_aliases(recording: Recording) -> None:
+    """Remove the views that change nothing. A replay runs without autograd, so `detach` is one of them."""
     reshaped = recording.reshaped()
     originals: dict[Value, Value] = {}
 
@@ -45,11 +48,17 @@ def drop_detaches(recording: Recording) -> None:
     kept = []
     for node in recording.nodes:
         node.args, node.kwargs = replace_values((node.args, node.kwargs), original)
-        if node.operator is aten.detach.default and node.args[0].base not in reshaped:
+        if _is_alias(node) and node.args[0].base not in reshaped:
             originals[node.results] = node.args[0]
         else:
             kept.append(node)
     recording.nodes, recording.output = kept, replace_values(recording.output, original)
+
+
+def _is_alias(node: Node) -> bool:
+    if node.operator not in _RESHAPING:
+        return node.operator is aten.detach.default
+    return (node.results.shape, node.results.stride) == (node.args[0].shape, node.args[0].stride)
 
 
 def drop_unused(recording: Recording) -> None:
@@ -74,7 +83,7 @@ def reuse_buffers(recording: Recording, kept_outputs: Collection[Value]) -> None
         can_write = node.operator in _WRITING and isinstance(node.args[0], Value) and result not in must_be_fresh
         if can_write and not node.kernel and result.device.type == "cpu" and 0 < result.nbytes <= room:
             room -= result.nbytes
-            result.constant = torch.empty_strided(result.shape, result.stride, dtype=result.dtype, device=result.device)
+            result.constant = _empty(result)
             node.operator, keyword = _WRITING[node.operator]
             node.kwargs, node.results = {**node.kwargs, keyword: result}, None
 
@@ -101,17 +110,22 @@ def relu_in_place(recording: Recording, kept_outputs: Collection[Value]) -> None
 
 
 def fold_constants(recording: Recording) -> None:
-    """Compute once what is the same in every replay: views of constants, and the 1 that starts a backward pass."""
+    """Compute once what is the same in every replay: views of constants, and small tensors filled with one number."""
     may_change = recording.written() | {value.base for value in values_in(recording.output)}
     kept = []
     for node in recording.nodes:
+        result = node.results
         if node.is_view and all(value.constant is not None for value in node.reads):
             _fold(node)
-        elif node.operator is aten.ones_like.default and not node.results.shape and node.results not in may_change:
-            node.results.constant = torch.ones((), dtype=node.results.dtype, device=node.results.device)
+        elif node.operator in _FILLING and result.nbytes <= FILLED_BYTES and result not in may_change:
+            result.constant = _empty(result).fill_(1 if node.operator is aten.ones_like.default else node.args[0])
         else:
             kept.append(node)
     recording.nodes = kept
+
+
+def _empty(like: Value) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
 
 
 def _fold(node: Node) -> None:

@@ -70,7 +70,7 @@ class Node:
 
     @property
     def is_view(self) -> bool:
-        return getattr(self.operator, "is_view", False)
+        return self.operator is private.UNSAFE_VIEW or getattr(self.operator, "is_view", False)
 
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(self.operator, "tags", ())

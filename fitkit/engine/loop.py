@@ -259,8 +259,7 @@ class FitLoop:
 
     def _log_epoch(self, epoch: int, logs: Logs) -> None:
         # Hooks see the settings too. Adding 0.0 makes a new float, so `is` can tell whether a hook replaced it.
-        settings = {name: value + 0.0 for name, value in self.position.settings.items() if "/" not in name}
-        settings = {name: value for name, value in settings.items() if name not in logs}
+        settings = {name: v + 0.0 for name, v in self.position.settings.items() if "/" not in name and name not in logs}
         logs |= settings
         self._call_epoch_end(epoch, logs, -math.inf, Priority.MONITOR)
         if self.dist.size > 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fitkit._utils import private
 from fitkit.accel.codegen import as_function
 from fitkit.accel.masks import Supplier
-from fitkit.accel.passes import drop_detaches, drop_unused, optimize
+from fitkit.accel.passes import drop_aliases, drop_unused, optimize
 from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.recording import Expectation, Node, Recording, Value, replace_values, values_in
@@ -34,7 +34,7 @@ class Template:
     """
 
     def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
-        drop_detaches(recording)
+        drop_aliases(recording)
         drop_unused(recording)
         self.bytes = recording.allocated_bytes()
         self.kept_bytes = sum(value.nbytes for value in values_in(recording.output[0]))
