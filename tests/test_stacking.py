@@ -465,6 +465,22 @@ def test_a_fit_that_keeps_changing_is_not_stacked_again_and_again():
     assert re.match("6 of 18 epochs.*; then .*keeps changing", together[0].explain().shortcuts[0].note)
 
 
+@pytest.mark.parametrize("setting", ["dropout", "l1", "label_smoothing"])
+def test_longer_epochs_are_stacked_under_a_schedule_that_changes_the_step_in_each(setting, monkeypatch):
+    kept, of = [], step.Templates.of
+    monkeypatch.setattr(step.Templates, "of", lambda self, *given: kept.append(len(self._made)) or of(self, *given))
+    options = OPTIONS | {
+        "epochs": 12,
+        "batch_size": 5,
+        "callbacks": fitkit.Schedule(**{setting: fitkit.linear(0.05, 0.2)}),
+    }
+    _, together, _ = both_ways(
+        lambda make: fitkit.cross_validate(make, classes(100), **options), lambda: model(layers().double())
+    )
+    assert together[0].explain().shortcuts[0].note == "12 of 12 epochs, in a stack of 5"
+    assert max(kept) < 5
+
+
 def test_fits_whose_operations_differ_only_in_the_last_batch_run_alone():
     def make(power=1):
         return model(with_forward(lambda s, x: s.b(x if len(x) == 16 else x**s.power), power=power))

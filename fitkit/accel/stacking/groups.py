@@ -19,7 +19,8 @@ MOST_MEMBERS = 128
 MOST_BYTES = 256 << 20  # held by all the fits that are under way at once
 FEWEST_MEMBERS = 4
 FEWEST_STEPS = 1500  # summed over all members; fewer would not repay the time spent on recording
-FREE_STACKS, EPOCHS_PER_STACK = 6, 8  # so that a member which keeps changing is not stacked anew each time
+# A new stack takes as long as this many plain steps of each member. With shorter epochs, only a few stacks are made.
+STEPS_PER_STACK, FREE_STACKS, EPOCHS_PER_STACK = 16, 6, 8
 FEWEST_LIVE, SPARE_ROWS = 0.6, 8  # rebuilding a stack costs more than computing a few unused rows
 
 
@@ -45,6 +46,7 @@ def fit_together(
             while waiting := [member for member in members if not member.is_done]:
                 for alike in _sorted(waiting, templates):
                     _run(alike, templates, lambda: show(sum(member.share_done for member in members)))
+                templates = Templates()  # a schedule could otherwise add some in every epoch
         except BaseException as error:
             for member in members:
                 member.abort(error)
@@ -83,10 +85,11 @@ def _sorted(members: list[Member], templates: Templates) -> list[list[Member]]:
 def _run(members: list[Member], templates: Templates, after_epoch: Callable[[], object]) -> None:
     """Train one group as a stack, until each member has finished or has left to wait for another stack."""
     epochs = sum(each.loop.config.epochs - each.loop.position.completed_epochs for each in members)
-    steps = epochs * len(members[0].view.sizes()[TRAINING])
-    refusal = TOO_FEW if len(members) < FEWEST_MEMBERS or steps < FEWEST_STEPS else None
-    if any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members):
-        refusal = "something that it reads keeps changing"
+    steps = len(members[0].view.sizes()[TRAINING])
+    refusal = TOO_FEW if len(members) < FEWEST_MEMBERS or epochs * steps < FEWEST_STEPS else None
+    keeps_changing = any(each.stacks >= FREE_STACKS + each.loop.position.epoch // EPOCHS_PER_STACK for each in members)
+    if keeps_changing and steps < STEPS_PER_STACK:
+        refusal = "something that it reads keeps changing, and its epochs are too short to repay a new stack each time"
     stack = None if refusal else Stack(members, templates)
     fewest_live = max(2, min(FEWEST_LIVE * len(members), len(members) - SPARE_ROWS))
     while stack and len(stack.live) >= fewest_live:
