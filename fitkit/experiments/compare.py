@@ -1,4 +1,4 @@
-"""Does a change help? The same folds and seeds with and without it."""
+"""Testing whether a change helps, by fitting with and without it on the same folds and seeds."""
 
 from collections.abc import Iterable
 from numbers import Real
@@ -43,14 +43,14 @@ def compare(
         val: Validation data, or a fraction. With a fraction, each seed is scored on other rows.
         vary: The values to try for each setting or `batch_size`. Any other name labels a dict of settings, or another
             `build`.
-        seeds: How many, or which. An interval needs two or more.
+        seeds: The number of seeds, or a list of them. An interval needs two or more.
         grid: Try every combination of the settings' values.
         monitor: What to judge by: `"val_loss"`, or a metric such as `"val_auroc"`.
         mode: `"min"`, `"max"`, or `"auto"` to take the direction from the metric.
         groups: As for `cross_validate`. With validation data of its own, a pair: those of `train` and of `val`.
         by: As for `cross_validate`.
-        jobs: Fits to run side by side on joblib; -1 for one per core.
-        **fit_options: For each `fit`, which gets its own copy of the callbacks. `epochs` is required.
+        jobs: The number of processes that share the fits. -1 means one for each core.
+        **fit_options: Passed to each `fit`, which gets its own copy of the callbacks. `epochs` is required.
 
     Example:
         ```python

@@ -1,4 +1,4 @@
-"""A fair score from rows that no fit has seen, and the folds' models as one."""
+"""Cross-validation: scores on rows that a fit has not seen, and an ensemble of the folds' models."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,12 +51,12 @@ def cross_validate(
     Args:
         build: Returns a new compiled Model.
         data: Arrays, a list of rows, or a Dataset that has a length.
-        folds: How many.
+        folds: The number of folds.
         groups: One label per row. The rows of a group stay in one fold.
-        by: `"tail"` for a time series: each fold then trains on the past only. The rest is as for `split`.
-        seeds: How many times to do it all, on other folds, or with which seeds.
-        jobs: Fits to run side by side on joblib; -1 for one per core.
-        **fit_options: For each `fit`. `epochs` is required.
+        by: `"tail"` for a time series: each fold then trains on the past only. Other values are as for `split`.
+        seeds: The number of repeats, each with different folds, or a list of their seeds.
+        jobs: The number of processes that share the fits. -1 means one for each core.
+        **fit_options: Passed to each `fit`. `epochs` is required.
 
     Example:
         ```python

@@ -36,7 +36,7 @@ from fitkit.outcome import STACKED, Shortcut
 from fitkit.row_scores import RowScores
 
 Build: TypeAlias = Callable[[], Model]
-MOST_SINGLE_ROWS = 2000  # beyond these, whole batches are enough of a sample
+MOST_SINGLE_ROWS = 2000  # with more rows, the losses of whole batches give a good enough interval
 _BLIND_TO_VALIDATION = (Evaluate, LivePlot, Schedule, TimeLimit, WeightAveraging, WeightNormLogger)
 
 
@@ -85,7 +85,7 @@ class Recipe:
         return replace(self, options={**self.options, "callbacks": [*self.callbacks, EarlyStopping(patience=patience)]})
 
     def may_act_on_validation(self) -> bool:
-        """Nothing is known of the user's own callbacks."""
+        """Whether a callback or scheduler may use the validation scores. Any callback of the user's might."""
         if any(type(each) not in _BLIND_TO_VALIDATION for each in self.callbacks):
             return True
         model = self.built(0)
@@ -106,7 +106,7 @@ class Recipe:
         return model.set(**self.changes)
 
     def check(self, caller: str) -> None:
-        """Find a refused setting or a shared module now, not after other fits."""
+        """Raise for a wrong option or a shared module before any fit has run."""
         if "epochs" not in self.options:
             raise TypeError(f"{caller} needs epochs, as in epochs=100. After a single one, little has been learnt.")
         if "seed" in self.options:
@@ -174,7 +174,7 @@ class Task(NamedTuple):
 
 
 def score_fold(model: Model, recipe: Recipe, fold: Fold, keep_outputs: bool) -> RowScores:
-    """A loss that gives only means is taken row by row, if that adds up to what whole batches give."""
+    """Score a model on its fold. A loss that returns only means is computed row by row, if the total is the same."""
     data, reading, has_groups = fold.scored.taken(), recipe.reading, fold.groups is not None
     scores = scores_of(model, data, reading, keep_outputs)
     if len(np.unique(scores.units)) < len(scores.units) and (has_groups or len(scores.units) <= MOST_SINGLE_ROWS):

@@ -134,5 +134,5 @@ def _disjoint(
 
 
 def _runs(rows: int) -> Rows:
-    """Neighbours in time are not independent, so they count together in runs."""
+    """Group consecutive rows into blocks, since neighbours in time are not independent."""
     return np.arange(rows) // math.isqrt(rows)

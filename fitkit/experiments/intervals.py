@@ -14,7 +14,7 @@ from fitkit.row_scores import Floats, Pool, RowScores
 
 LEVEL = 0.95
 RESAMPLES = 200
-MOST_RESAMPLED = 5000  # units in one draw. The variance of more follows from theirs.
+MOST_RESAMPLED = 5000  # rows or groups in one draw; for more, the variance is scaled from these
 
 
 class Score(NamedTuple):
@@ -95,7 +95,7 @@ class Estimates:
 
     @cached_property
     def _loss(self) -> Estimate:
-        """A mean, so each row's share of the error is known without resampling."""
+        """The loss is a mean, so each row's share of the standard error is known without resampling."""
         counts = sum(each.counts.sum(axis=0) for each in self.scores)
         counts = np.where(counts > 0, counts, 1)
         means = [each.totals.sum(axis=0) / np.maximum(each.counts.sum(axis=0), 1e-300) for each in self.scores]
@@ -107,7 +107,7 @@ class Estimates:
 
     @cached_property
     def _metrics(self) -> dict[str, Estimate]:
-        """Each is taken over the pooled rows of a repeat, and over those rows drawn again with replacement."""
+        """Compute each metric over the pooled rows of a repeat, and bootstrap those rows for its uncertainty."""
         if not (self.scores[0].objective.metrics and self.scores[0].batches):
             return {}
         repeats = {fold.repeat: [i for i, f in enumerate(self.folds) if f.repeat == fold.repeat] for fold in self.folds}
@@ -156,7 +156,7 @@ def _numbered(sizes: list[int]) -> list[Rows]:
 
 
 def _tried(pool: Pool, times: Rows) -> dict[str, float]:
-    """A draw may lack a class, or every row of a fold, and so have no score."""
+    """The metrics of one bootstrap draw. There are none if it lacks a class, or every row of a fold."""
     try:
         return pool.metrics(times) if times.any() else {}
     except ValueError:

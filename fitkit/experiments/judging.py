@@ -19,8 +19,8 @@ from fitkit.model import Model
 from fitkit.objectives.metrics import direction_of
 from fitkit.outcome import Shortcut
 
-ROUNDING = 1e-5  # of a loss: float32 sums differ by less
-LEAST_LEARNT = 0.005  # of a constant prediction's loss
+ROUNDING = 1e-5  # a smaller relative change in a loss may be nothing but float32's rounding
+LEAST_LEARNT = 0.005  # a variant underfits unless it beats a constant prediction's loss by this share
 
 
 def sign_of(monitor: str, mode: Mode, model: Model) -> int:
@@ -37,7 +37,7 @@ def sign_of(monitor: str, mode: Mode, model: Model) -> int:
 
 
 class Judge:
-    """Takes the variants one by one, the baseline first, and keeps the models of the best alone.
+    """Judges the variants one by one, starting with the baseline. Only the best variant's models are kept.
 
     Each interval is widened for the number of `comparisons`, so that all hold together 95 times in 100.
 

@@ -33,9 +33,9 @@ _Numbered: TypeAlias = Sequence[tuple[int, Task]]
 def run_fits(
     tasks: Sequence[Task], jobs: int, label: str, verbose: Verbose, collect: Callable[[Trials], None] | None = None
 ) -> Trials:
-    """After each group of fits, `collect` may take trials out, so that not every model need be kept.
+    """Run the tasks in groups. After each group, `collect` may remove trials, which frees their models.
 
-    The error of a Ctrl-C has those that are left as `trials`, and their `models`.
+    After Ctrl-C, the error's `trials` and `models` hold the finished fits that `collect` has not removed.
     """
     surveys = {key: _survey(task) for key, task in {id(task.recipe.build): task for task in tasks}.items()}
     numbered = [(place, task._replace(survey=surveys[id(task.recipe.build)])) for place, task in enumerate(tasks)]
@@ -54,11 +54,11 @@ def run_fits(
 
 
 def _here(tasks: _Numbered, trials: Trials, show: Callable[[float], object]) -> Iterator[None]:
-    """Fills in `trials`, and pauses after each group."""
+    """Run the tasks in this process, adding each result to `trials`. Yields after each group."""
     finished, taken = 0, dict[int, Any]()
 
     def rows_of(part: Part) -> Any:
-        """The fits of a group share them."""
+        """Copy out the rows of a part once, for all the fits of a group."""
         return taken[id(part)] if id(part) in taken else taken.setdefault(id(part), part.taken())
 
     def note(place: int, trial: Trial) -> None:
@@ -104,7 +104,7 @@ def _in_worker(threads: int, tasks: _Numbered) -> Trials:
 
 @contextmanager
 def _opened(task: Task, rows_of: Callable[[Part], Any], note: Callable[[Trial], None]) -> Iterator[OpenFit | None]:
-    """Around one fit, which is scored afterwards."""
+    """Open one fit for the caller to run. When it has ended, score it and pass the trial to `note`."""
     recipe, fold = task.recipe, task.fold
     model, train, watched = recipe.built(fold.seed), rows_of(fold.train), rows_of(fold.watched)
     if task.survey:
@@ -135,7 +135,7 @@ def _opened(task: Task, rows_of: Callable[[Part], Any], note: Callable[[Trial], 
 
 
 def _survey(task: Task) -> Survey | None:
-    """Over all rows, so that an error also counts them as the user does."""
+    """Survey the whole data before it is split, so that an error gives the user's own row numbers."""
     recipe, data = task.recipe, task.fold.train.data
     if task.fold.train.rows is None or not is_arrays(data) or recipe.options.get("collate_fn"):
         return None
@@ -144,7 +144,7 @@ def _survey(task: Task) -> Survey | None:
 
 @contextmanager
 def _sleeping_threads() -> Iterator[None]:
-    """Workers start with this environment. Threads that spin while they wait would starve each other."""
+    """Make the threads of new workers sleep while they wait. Spinning threads would starve the other workers."""
     is_chosen = "OMP_WAIT_POLICY" in os.environ
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
