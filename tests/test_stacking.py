@@ -24,17 +24,32 @@ from torch.utils.data import TensorDataset
 
 import fitkit
 from fitkit.accel.guards import Guards
-from fitkit.accel.stacking import groups, step, totals
+from fitkit.accel.recorder import Recorder
+from fitkit.accel.stacking import groups, step, template, totals
 from fitkit.accel.stacking.member import Member
 from fitkit.accel.stacking.stack import Stack
 from fitkit.accel.stacking.view import View
 from fitkit.accel.stacking.weights import Weights
 from fitkit.accel.step import FastStep
+from fitkit.config.fit_config import FitConfig
 from fitkit.objectives.scores import NAMED
 from fitkit.sklearn import Classifier
 
 DATA = classes(103)  # five folds of unequal size
 OPTIONS = {"epochs": 8, "batch_size": 16, "verbose": 0}
+INDEXING = {
+    "embedding": lambda table, index: F.embedding(index, table),
+    "index": lambda table, index: table[index],
+    "index_select": lambda table, index: table.index_select(0, index),
+    "index_fill": lambda table, index: table.index_fill(0, index, 9),
+    "index_fill with a tensor": lambda table, index: table.index_fill(0, index, table[0, 0]),
+    "index_add": lambda table, index: table.index_add(0, index, table[:2]),
+    "index_copy": lambda table, index: table.index_copy(0, index, table[:2]),
+    "index_put": lambda table, index: table.index_put((index,), table[:2], accumulate=True),
+    "gather": lambda table, index: table.gather(0, index[:, None]),
+    "scatter": lambda table, index: table.scatter(0, index[:, None], 1),
+    "nll_loss": lambda table, index: F.nll_loss(table.T[:2], index, table[:, 0]),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -141,15 +156,17 @@ def test_a_member_ends_as_an_ordinary_model(tmp_path):
     assert_same_weights(together[1].module, before, exactly=True)
 
 
-def test_a_member_takes_only_its_first_step_alone(monkeypatch):
-    """Even where its first validation comes late."""
+@pytest.mark.parametrize(("first", "steps"), [(lambda: nn.Linear(5, 5), 1), (lambda: nn.LazyLinear(5), 2)])
+def test_a_member_takes_only_its_first_step_alone(first, steps, monkeypatch):
+    """Even where its first validation comes late. A lazy layer takes one more step to make its weights."""
+    metrics = ["accuracy", lambda output, y: output[:, 0] @ torch.arange(1.0, len(y) + 1)]
     batches, backward = [], FastStep.backward
     monkeypatch.setattr(FastStep, "backward", lambda step, micro: batches.append(step) or backward(step, micro))
     both_ways(
         lambda make: batches.append(None) or fitkit.compare(make, DATA, 0.2, {"lr": [0.1]}, val_every=4, **OPTIONS),
-        lambda: model(layers(), metrics=["accuracy", lambda output, y: output[:, 0] @ torch.arange(1.0, len(y) + 1)]),
+        lambda: model(nn.Sequential(first(), layers()), metrics=metrics),
     )
-    assert list(Counter(batches[1 : batches.index(None, 1)]).values()) == [1] * 15
+    assert list(Counter(batches[1 : batches.index(None, 1)]).values()) == [steps] * 15
 
 
 def test_a_hook_that_copies_the_weights_gets_only_its_own():
@@ -199,6 +216,14 @@ def test_the_fused_update_follows_an_edit_of_a_count_that_it_keeps_a_copy_of():
     assert_same_weights(fast, plain)
 
 
+def encoder():
+    return nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+
+
+def encodes(self, x):
+    return self.b(self.d(self.c(x[..., None]))[..., 0])
+
+
 def attends(self, x):
     steps = self.a(x)[:, None, :, None] * self.c.weight[:, 0]
     return self.b(F.scaled_dot_product_attention(steps, steps, steps).mean((1, 3)))
@@ -208,6 +233,7 @@ def attends(self, x):
     ("make", "rows"),
     [
         (lambda: with_forward(attends, c=nn.Linear(1, 4)), 103),
+        (lambda: with_forward(encodes, c=nn.Linear(1, 4), d=encoder()).double(), 103),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)), 103),
         (lambda: with_forward(lambda self, x: self.b(x - x.mean(0))), 243),  # 3 or 4 batches of validation
         (layers, 60_000),  # one large merged batch of it
@@ -248,6 +274,46 @@ def test_a_member_that_diverges_spoils_no_other(loss):
     assert report.diverged == {"baseline": 0, "wild": 5, "early stopping": 0}
     assert all(len(history.epoch) >= 1 for history in report.histories["wild"])
     assert all(parameter.isfinite().all() for each in together for parameter in each.module.parameters())
+
+
+def test_a_fit_that_diverges_at_once_is_said_to():
+    data, vary = (DATA[0], DATA[0][:, :1]), {"lr": [1e15]}
+    report = fitkit.compare(lambda: model(nn.Linear(5, 1), "sgd", "mse", lr=0.01), data, 0.2, vary, **OPTIONS)
+    assert "ran alone: it diverged" in " ".join(report.explain().split())
+
+
+def looks_up(self, x):
+    return self.c(x[:, 0].long())
+
+
+@pytest.mark.parametrize("wrong", [-1, 4])
+def test_an_id_out_of_range_never_reaches_another_members_embeddings(wrong):
+    """The first and the last member are sound, and the wrong id comes in a step that no real call checks."""
+    models = [model(with_forward(looks_up, c=nn.Embedding(4, 3))) for _ in range(5)]
+    ids, y = [torch.zeros(64, 1) for _ in models], DATA[1][:64]
+    ids[2][-1] = wrong
+    config = FitConfig(epochs=3, batch_size=16, shuffle=False, seed=0)
+    openings = (each.open_fit((own, y), None, config) for each, own in zip(models, ids, strict=True))
+    with pytest.raises(IndexError, match="out of range"):
+        groups.fit_together(openings, None, lambda done: None)
+
+
+@pytest.mark.parametrize("operator", INDEXING)
+@pytest.mark.parametrize("index", [2, 4, -1, -5])
+def test_an_index_means_the_same_in_a_stack_as_alone(operator, index):
+    tables, indexes = torch.randn(3, 4, 3), torch.tensor([[0, 1], [1, index], [3, 0]])
+    example = [tables[0].clone(), indexes[0].clone()]
+    with Recorder(example, []) as recorder:
+        result = [INDEXING[operator](*example)]
+    sound = [tables, indexes.clamp(0, 3)]
+    run = template.stacked([template.Template(recorder.finish(result), [])] * 3, sound, [], [], lambda found: found[0])
+    try:
+        expected = torch.stack(list(map(INDEXING[operator], tables, indexes)))
+    except (IndexError, RuntimeError):
+        with pytest.raises((IndexError, RuntimeError)):
+            run(tables, indexes)
+    else:
+        torch.testing.assert_close(run(tables, indexes), expected)
 
 
 def test_other_architectures_form_stacks_of_their_own(stacks):
@@ -325,6 +391,21 @@ def test_ctrl_c_in_cross_validate_keeps_the_models():
     with pytest.raises(KeyboardInterrupt) as caught:
         fitkit.cross_validate(model, DATA, callbacks=[fitkit.LambdaCallback(on_train_end=end)], **OPTIONS)
     assert [len(each.history.epoch) for each in caught.value.models] == [8, 8]
+
+
+def test_ctrl_c_while_a_fit_is_being_opened_still_ends_that_fit(monkeypatch):
+    begun, ended, resume = [], [], Member.resume
+
+    def interrupted(member, has_trained):
+        resume(member, has_trained)
+        if len(begun) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Member, "resume", interrupted)
+    noting = fitkit.LambdaCallback(on_train_begin=lambda _: begun.append(1), on_train_end=lambda _: ended.append(1))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fitkit.cross_validate(model, DATA, callbacks=[noting], **OPTIONS)
+    assert len(ended) == 3 and caught.value.models == []
 
 
 class OwnFit(fitkit.Model):

@@ -106,6 +106,8 @@ class FastStep:
             self._gap = state.get("gap", 0)
 
     def _next_gap(self) -> int:
+        if self.batches == 1 and any(map(nn.parameter.is_lazy, self.plain.setup.module.parameters())):
+            return 1  # this step makes the weights, after which the module may well be pure
         self._gap = min(MOST_PLAIN_STEPS, 2 * self._gap or FEWEST_PLAIN_STEPS)
         return self._gap
 

@@ -22,7 +22,7 @@ EPOCH_HOOKS = ("on_validation_begin", "on_validation_end", "on_epoch_end", "on_t
 COPIES_OF_WEIGHTS = 12  # an estimate that counts gradients, optimizer state and snapshots
 MOST_WORK = 1 << 24  # the bytes of the parameters times the rows of a batch
 MOST_DATA_BYTES = 48 << 20
-TOO_FEW = "too few other fits were like it, or too few steps were left, for a stack to save time"
+TOO_FEW = "too few fits like it were under way, or too few steps were left, for a stack to save time"
 TOO_LARGE = "it is so large that a stack would save nothing"
 
 

@@ -38,6 +38,7 @@ def fit_together(
         try:
             for opening in openings:
                 members.append(member := Member(opening, refusal))
+                member.resume(None)  # only now, so that an interrupt finds it in the list and ends it
                 _signature(member, templates)  # a fit that is refused runs to its end here, which frees its memory
                 room -= member.bytes or MOST_BYTES
                 members = [each for each in members if not each.is_done]

@@ -21,6 +21,7 @@ from fitkit.optim.optimizers import held_by
 from fitkit.outcome import STACKED, Shortcut
 
 NEVER_READY = "it ended too soon, or something that it reads, such as model.epoch, kept changing"
+DIVERGED = "it diverged before a stack had trained an epoch for it"
 
 
 class Member:
@@ -49,7 +50,6 @@ class Member:
         self._known: list[object] | None = None
         self._rng: dict[str, Any] | None = None
         self._fit = self._run_fit(opening)
-        self.resume(None)
 
     @property
     def share_done(self) -> float:
@@ -57,7 +57,10 @@ class Member:
         return 0 if self.is_done else self.loop.position.completed_epochs / self.loop.config.epochs
 
     def resume(self, has_trained: bool | None) -> None:
-        """Run to the next pause or to the end. The paused epoch is trained alone, unless a stack `has_trained` it."""
+        """Run to the next pause or to the end.
+
+        The first call passes `None`. Later, the paused epoch is trained alone unless a stack `has_trained` it.
+        """
         self.signature = None
         # The generators belong to the process. A stacked epoch draws only its order, for which the loop seeds them.
         if self._rng and (self.runs_user_code or not has_trained):
@@ -200,6 +203,6 @@ class Member:
 
     def _note(self) -> str:
         if not self.stacked_epochs:
-            return self.refusal or NEVER_READY
+            return self.refusal or (DIVERGED if self.loop.history.stop_reason == "diverged" else NEVER_READY)
         note = f"{self.stacked_epochs:,} of {self.loop.position.epoch:,} epochs, in a stack of {self.largest_stack}"
         return note if self.refusal in (None, TOO_FEW) else f"{note}; then {self.refusal}"

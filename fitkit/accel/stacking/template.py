@@ -15,6 +15,7 @@ from fitkit.accel.reasons import Refusal
 from fitkit.accel.recorder import Recorder
 from fitkit.accel.recording import Expectation, Node, Recording, Value, replace_values, values_in
 from fitkit.accel.stacking.admission import TOO_LARGE
+from fitkit.accel.stacking.operators import adapt_to_vmap
 
 aten = torch.ops.aten
 MOST_BYTES = 1 << 20  # allocated by one member's call
@@ -36,6 +37,7 @@ class Template:
     def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
         drop_aliases(recording)
         drop_unused(recording)
+        adapt_to_vmap(recording)
         self.bytes = recording.allocated_bytes()
         self.kept_bytes = sum(value.nbytes for value in values_in(recording.output[0]))
         _check(recording.nodes, self.bytes)
@@ -122,7 +124,8 @@ def replay_of(vmapped: Callable[[], Any], inputs: list[Tensor], fixed: list[Tens
         with private.quiet_vmap(), torch.no_grad(), Recorder(inputs, fixed) as recorder:
             result = vmapped()
     except RuntimeError as error:
-        raise Refusal(f"torch.vmap cannot take one of its operators: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0].partition(". ")[0]  # the rest is advice for those who call vmap themselves
+        raise Refusal(f"torch.vmap cannot take one of its operators: {cause}") from error
     if (recording := recorder.finish(result)) is None:
         raise Refusal("torch.vmap cannot take one of its operators, such as a change to its input")
     optimize(recording, kept_outputs=())
