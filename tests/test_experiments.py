@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import os
 import pickle
 
 import joblib
@@ -363,6 +364,15 @@ def test_jobs_change_no_result(backend):
     in_turn = compare(classifier, people(), 0.2, **options)
     assert (side_by_side.rows, side_by_side.histories) == (in_turn.rows, in_turn.histories)
     assert side_by_side.best.scores == in_turn.best.scores
+
+
+def test_jobs_do_not_reuse_workers_whose_threads_spin(monkeypatch):
+    """Two such workers on two cores take several times as long as one process."""
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    assert joblib.Parallel(2)(joblib.delayed(os.getenv)("OMP_WAIT_POLICY") for _ in range(2)) == [None, None]
+    noting = fitkit.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(sleeps="OMP_WAIT_POLICY" in os.environ))
+    result = cross_validate(build, noise(), 2, epochs=1, jobs=2, callbacks=[noting])
+    assert [history["sleeps"] for history in result.histories] == [[True], [True]]
 
 
 @pytest.mark.parametrize("case", [("classification", 100, False), ("regression", 100, True)])

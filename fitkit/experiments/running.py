@@ -86,7 +86,8 @@ def _in_workers(
     work = joblib.delayed(partial(_in_worker, torch.get_num_threads()))
     with _sleeping_threads():
         shares = (tasks[first : first + size] for first in range(0, len(tasks), size))
-        results = joblib.Parallel(jobs, return_as="generator")(map(work, shares))
+        # With its default options, joblib would reuse the workers of other code, which lack this environment.
+        results = joblib.Parallel(jobs, return_as="generator", mmap_mode="c")(map(work, shares))
     for result in results:
         trials |= result
         show(max(result) + 1)
