@@ -35,12 +35,13 @@ def gan_by_hand(most=None, dtype=None, l1=0.0, cap=None, rate=lambda step: 0.05)
         for matrix in matrices if cap else ():
             matrix.data = matrix.data.renorm(2, 0, cap)
 
+    # A train_step runs without autocast's cache, which would sum the critic's two gradients in half precision.
     for step, (noise, real) in enumerate(DATA * 4):
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False):
             fake = net["generator"](noise)
             loss = critic_loss(net, real, fake.detach())
         update("critic", loss, step)
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with torch.autocast("cpu", dtype, dtype is not None, cache_enabled=False):
             losses.append(generator_loss(net, fake))
         update("generator", losses[-1], step)
     return net, torch.stack(losses).float().view(4, 3).mean(1).tolist()
