@@ -13,6 +13,7 @@ matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a worker's spinning threads would starve the other workers
 
 # The plain loops that the tests compare with run on the CPU, and on a GPU must not round to TF32.
 torch.backends.cudnn.allow_tf32 = False
